@@ -1,0 +1,1 @@
+"""An auto-scheduling GEMM tuner for NVIDIA tensor cores."""

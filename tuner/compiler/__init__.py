@@ -1,0 +1,1 @@
+"""Program → CUDA → cubin, cached. TVM is imported only by `build`."""

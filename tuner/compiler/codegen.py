@@ -1,0 +1,65 @@
+"""Program → CUDA source, through TVM. Only the device code is kept: the plan stands in for the host's."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import tvm
+from tvm import tirx
+from tvm.tirx.build import codegen_build, split_host_device_mods
+
+from tuner.errors import BuildError
+from tuner.plan import Launch, Plan
+from tuner.rules.family import Program
+
+
+@dataclass(frozen=True)
+class Source:
+    cuda: str
+    plan: Plan  # with each step's arguments in the order of its kernel's parameters
+
+
+def cuda_target(arch: str) -> tvm.target.Target:
+    return tvm.target.Target({"kind": "cuda", "arch": arch}, host="llvm")
+
+
+def lower(program: Program, arch: str) -> tvm.IRModule:
+    """The program's device functions, ready for code generation."""
+    target = cuda_target(arch)
+    pipeline, _, finalize_device = tirx.get_tir_pipeline(program.pipeline)
+    with target:
+        _, devices = split_host_device_mods(pipeline(tirx.transform.BindTarget(target)(program.module)))
+        (device,) = devices.values()
+        return finalize_device()(device)
+
+
+def generate(program: Program, arch: str) -> Source:
+    device, target = lower(program, arch), cuda_target(arch)
+    with target, _source_only():
+        cuda = str(codegen_build(device, target).inspect_source("cuda"))
+    steps = tuple(_in_parameter_order(step, device[step.entry]) for step in program.plan.steps)
+    return Source(cuda, replace(program.plan, steps=steps))
+
+
+def _in_parameter_order(step: Launch, function: tirx.PrimFunc) -> Launch:
+    offered = {argument.name: argument for argument in step.arguments}
+    names = [str(parameter.name) for parameter in function.params]
+    if missing := [name for name in names if name not in offered]:
+        raise BuildError(f"the plan gives {step.entry} no value for {', '.join(missing)}")
+    return replace(step, arguments=tuple(offered[name] for name in names))
+
+
+@contextmanager
+def _source_only() -> Iterator[None]:
+    """Where there is a driver, TVM would compile the source as well."""
+    switch = "TVM_COMPILE_FORCE_FALLBACK"
+    before = os.environ.get(switch)
+    os.environ[switch] = "1"
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ[switch]
+        else:
+            os.environ[switch] = before

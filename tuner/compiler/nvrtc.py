@@ -1,0 +1,113 @@
+"""CUDA source → cubin, through NVRTC.
+
+TVM's own call of NVRTC is of no use here: it is skipped without a driver, turns on fast-math, and drops
+ptxas's report.
+"""
+
+import contextlib
+import functools
+import hashlib
+import re
+from dataclasses import dataclass
+
+from cuda.bindings import nvrtc
+
+from tuner.cache import cache_path, staged
+from tuner.errors import BuildError
+from tuner.toolkit import cuda_include_dir
+
+# TVM's preamble takes a few names from libcu++, which is slow to parse and comes in another wheel.
+_HEADERS = {
+    "cuda/std/cstdint": """
+        namespace cuda { namespace std {
+        typedef signed char int8_t; typedef short int16_t; typedef int int32_t; typedef long long int64_t;
+        typedef unsigned char uint8_t; typedef unsigned short uint16_t; typedef unsigned uint32_t;
+        typedef unsigned long long uint64_t;
+        }}
+        struct alignas(64) CUtensorMap { unsigned long long opaque[16]; };
+    """,
+    "cuda/std/type_traits": """
+        namespace cuda { namespace std {
+        template <class, class> struct is_same { static constexpr bool value = false; };
+        template <class T> struct is_same<T, T> { static constexpr bool value = true; };
+        template <class T, class U> constexpr bool is_same_v = is_same<T, U>::value;
+        template <class> struct is_integral; template <class> struct is_floating_point;
+        template <class> struct is_signed; template <class> struct is_unsigned;
+        template <bool, class> struct enable_if; template <bool, class, class> struct conditional;
+        }}
+    """,
+    "sm_61_intrinsics.h": "",  # NVRTC has these built in
+}
+_DIGEST_BYTES = 32
+
+
+@dataclass(frozen=True)
+class Binary:
+    cubin: bytes
+    log: str  # includes ptxas's report
+
+    @property
+    def registers(self) -> int:
+        return max(map(int, re.findall(r"Used (\d+) registers", self.log)), default=0)
+
+    @property
+    def spilled_bytes(self) -> int:
+        return max(map(int, re.findall(r"(\d+) bytes (?:spill stores|stack frame)", self.log)), default=0)
+
+    @property
+    def slowdowns(self) -> list[str]:
+        """ptxas's notes that it serialised wgmma or ignored `setmaxnreg`."""
+        return re.findall(r"\(C75\d\d\) Potential Performance Loss.*", self.log)
+
+
+@functools.cache
+def version() -> str:
+    _, major, minor = nvrtc.nvrtcVersion()
+    return f"{major}.{minor}"
+
+
+def compile_cuda(source: str, arch: str) -> Binary:
+    options = [f"--gpu-architecture={arch}", "--std=c++17", "--ptxas-options=-v", "--no-cache", "-w"]
+    path = cache_path("cubins", ".bin", source, version(), *options, *_HEADERS.values())
+    with contextlib.suppress(OSError):
+        if (binary := _unpack(path.read_bytes())) is not None:
+            return binary
+    binary = _run_nvrtc(source, [*options, f"--include-path={cuda_include_dir()}"])
+    with (
+        contextlib.suppress(OSError),
+        staged(path) as staging,
+    ):  # a cache that cannot be written costs only time
+        staging.write_bytes(_pack(binary))
+    return binary
+
+
+def _pack(binary: Binary) -> bytes:
+    body = binary.log.encode() + b"\0" + binary.cubin
+    return hashlib.sha256(body).digest() + body
+
+
+def _unpack(data: bytes) -> Binary | None:
+    """None if the file is damaged."""
+    digest, body = data[:_DIGEST_BYTES], data[_DIGEST_BYTES:]
+    if hashlib.sha256(body).digest() != digest:
+        return None
+    log, _, cubin = body.partition(b"\0")
+    return Binary(cubin, log.decode())
+
+
+def _run_nvrtc(source: str, options: list[str]) -> Binary:
+    names, texts = ([text.encode() for text in column] for column in (_HEADERS, _HEADERS.values()))
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", len(names), texts, names)
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        log_bytes = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log_bytes)
+        log = log_bytes.rstrip(b"\0").decode(errors="replace")
+        if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            errors = [line for line in log.splitlines() if "error" in line or "fatal" in line]
+            raise BuildError(f"NVRTC failed with {status.name}: {' | '.join(errors[:3]) or log[-500:]}")
+        cubin = bytearray(nvrtc.nvrtcGetCUBINSize(program)[1])
+        nvrtc.nvrtcGetCUBIN(program, cubin)
+        return Binary(bytes(cubin), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,1 @@
+"""Tensor-core and copy instructions, each as a table row."""

@@ -1,0 +1,23 @@
+"""Plain values: a schedule's decisions, and the description of a launch."""
+
+from tuner.plan.expression import Expr, IntExpr, ceil_div, evaluate, minimum
+from tuner.plan.launch import Argument, Call, Guard, Kernel, Launch, Plan, Scalar, TensorMap, aligned
+from tuner.plan.schedule import Schedule
+
+__all__ = [
+    "Argument",
+    "Call",
+    "Expr",
+    "Guard",
+    "IntExpr",
+    "Kernel",
+    "Launch",
+    "Plan",
+    "Scalar",
+    "Schedule",
+    "TensorMap",
+    "aligned",
+    "ceil_div",
+    "evaluate",
+    "minimum",
+]

@@ -1,0 +1,86 @@
+"""Integer expressions over the values of a call, which the launcher evaluates in 64 bits."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+# Division is defined for operands that are not negative, where Python and C++ agree.
+OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "//": operator.floordiv,
+    "%": operator.mod,
+    "min": min,
+    "==": operator.eq,
+    "<=": operator.le,
+}
+
+
+@dataclass(frozen=True)
+class Expr:
+    """A variable's name with no operands, or an operator with two."""
+
+    head: str
+    operands: "tuple[IntExpr, ...]" = ()
+
+    def __add__(self, other: "IntExpr") -> "Expr":
+        return Expr("+", (self, other))
+
+    def __sub__(self, other: "IntExpr") -> "Expr":
+        return Expr("-", (self, other))
+
+    def __mul__(self, other: "IntExpr") -> "Expr":
+        return Expr("*", (self, other))
+
+    def __floordiv__(self, other: "IntExpr") -> "Expr":
+        return Expr("//", (self, other))
+
+    def __rfloordiv__(self, other: int) -> "Expr":
+        return Expr("//", (other, self))
+
+    def __mod__(self, other: "IntExpr") -> "Expr":
+        return Expr("%", (self, other))
+
+    def equals(self, other: "IntExpr") -> "Expr":
+        return Expr("==", (self, other))
+
+    def at_most(self, other: "IntExpr") -> "Expr":
+        return Expr("<=", (self, other))
+
+
+IntExpr: TypeAlias = Expr | int
+_Number = TypeVar("_Number", int, Expr)
+
+
+def ceil_div(numerator: _Number, denominator: int) -> _Number:
+    return (numerator + (denominator - 1)) // denominator
+
+
+def minimum(left: IntExpr, right: IntExpr) -> Expr:
+    return Expr("min", (left, right))
+
+
+def evaluate(expr: IntExpr, values: Mapping[str, int]) -> int:
+    if isinstance(expr, int):
+        return expr
+    if not expr.operands:
+        return values[expr.head]
+    return int(OPERATORS[expr.head](*(evaluate(operand, values) for operand in expr.operands)))
+
+
+def to_json(expr: IntExpr) -> Any:
+    """A number, a variable's name, or `[operator, left, right]`."""
+    if isinstance(expr, int):
+        return expr
+    return [expr.head, *map(to_json, expr.operands)] if expr.operands else expr.head
+
+
+def from_json(data: Any) -> IntExpr:
+    if isinstance(data, int):
+        return data
+    if isinstance(data, str):
+        return Expr(data)
+    head, left, right = data
+    return Expr(head, (from_json(left), from_json(right)))

@@ -1,0 +1,88 @@
+"""How to launch a cubin: data that the launcher runs, so that a record holds no host code."""
+
+from dataclasses import dataclass
+
+from tuner.plan.expression import Expr, IntExpr
+
+
+class Call:
+    """The variables of a plan. Addresses are in bytes; a pitch is the elements from row to row."""
+
+    m = Expr("m")
+    n = Expr("n")
+    k = Expr("k")
+    a = Expr("a")
+    b = Expr("b")
+    c = Expr("c")
+    a_pitch = Expr("a_pitch")
+    b_pitch = Expr("b_pitch")
+    c_pitch = Expr("c_pitch")
+    workspace = Expr("workspace")  # aligned to 256 bytes, not initialised
+    multiprocessors = Expr("multiprocessors")
+
+
+@dataclass(frozen=True)
+class Scalar:
+    """An integer or an address, for the kernel parameter called `name`."""
+
+    name: str
+    value: IntExpr
+    bits: int = 32
+
+
+@dataclass(frozen=True)
+class TensorMap:
+    """A tiled TMA descriptor, for the kernel parameter called `name`. Dimensions go innermost first."""
+
+    name: str
+    address: IntExpr
+    element_bytes: int
+    sizes: tuple[IntExpr, ...]
+    stride_bytes: tuple[IntExpr, ...]  # of every dimension but the innermost
+    box: tuple[int, ...]
+    swizzle_bytes: int  # 0, 32, 64 or 128
+
+
+Argument = Scalar | TensorMap
+
+
+@dataclass(frozen=True)
+class Launch:
+    entry: str  # the kernel's symbol in the cubin
+    grid: tuple[IntExpr, IntExpr, IntExpr]
+    block: tuple[int, int, int]
+    arguments: tuple[Argument, ...]
+    shared_bytes: int = 0
+    cluster: int = 1  # blocks along x
+    dependent: bool = False  # may start before its predecessor ends, and waits for it itself
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A call is served only where `condition` is not zero."""
+
+    condition: Expr
+    needs: str  # completes "this kernel needs ..."
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: tuple[Launch, ...]
+    guards: tuple[Guard, ...] = ()
+    workspace_bytes: IntExpr = 0
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Everything that a call needs."""
+
+    cubin: bytes
+    plan: Plan
+
+
+def aligned(name: str, address: Expr, pitch_bytes: Expr, alignment: int) -> tuple[Guard, Guard]:
+    """Guards that every row of the matrix `name` starts at a multiple of `alignment` bytes."""
+    return (
+        Guard((address % alignment).equals(0), f"{name} to start at a multiple of {alignment} bytes"),
+        Guard((pitch_bytes % alignment).equals(0), f"{name}'s rows a multiple of {alignment} bytes apart"),
+    )

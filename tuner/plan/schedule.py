@@ -1,0 +1,36 @@
+"""A schedule: the named decisions of one rule."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, order=True)
+class Schedule:
+    rule: str
+    decisions: tuple[tuple[str, int], ...]  # sorted by name
+
+    @staticmethod
+    def of(rule: str, decisions: Mapping[str, int]) -> "Schedule":
+        return Schedule(rule, tuple(sorted((name, int(value)) for name, value in decisions.items())))
+
+    def as_dict(self) -> dict[str, int]:
+        return dict(self.decisions)
+
+    def but(self, **changes: int) -> "Schedule":
+        return Schedule.of(self.rule, self.as_dict() | changes)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"rule": self.rule, **self.as_dict()}
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Schedule":
+        return Schedule.of(data["rule"], {name: value for name, value in data.items() if name != "rule"})
+
+    @property
+    def key(self) -> str:
+        return json.dumps(self.to_json(), separators=(",", ":"))
+
+    def __str__(self) -> str:
+        return " ".join((self.rule, *(f"{name}={value}" for name, value in self.decisions)))

@@ -1,0 +1,1 @@
+"""Decisions, their legality, and the tiled programs that they yield."""

@@ -1,0 +1,80 @@
+"""What a rule family offers to the search and to the compiler."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Protocol
+
+from tuner.hardware import Gpu
+from tuner.plan import Plan, Schedule
+from tuner.workload import Gemm
+
+if TYPE_CHECKING:
+    from tvm import IRModule
+    from tvm.s_tir import Trace
+
+# Each decision's name, and its choices in an order that makes adjacent ones similar.
+Knobs = Mapping[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a schedule asks of the card, in terms that both families share."""
+
+    tile_m: int  # one block's tile, in elements
+    tile_n: int
+    tile_k: int
+    stages: int
+    threads: int
+    shared_bytes: int
+    registers: int  # of each thread; an estimate
+    step_cycles: float  # a multiprocessor's math and shared-memory reads for one tile_k of one tile
+    group_m: int  # rows of tiles that run side by side
+    load_bytes: int = 16  # the width of the narrowest global load
+    split_k: int = 1
+    cluster_m: int = 1
+    cluster_n: int = 1
+    persistent: bool = False
+    overlaps_epilogue: bool = False
+    dependent_launch: bool = False
+
+
+@dataclass(frozen=True)
+class Program:
+    """A tiled program, not yet lowered.
+
+    Each step of `plan` names a device function of the lowered module, and its arguments name that
+    function's parameters. The compiler puts them in the function's order and drops the unused ones.
+    """
+
+    module: "IRModule"
+    pipeline: str  # the name of a registered TIR pipeline
+    plan: Plan
+
+
+class Family(Protocol):
+    """Only `program` and `trace` import TVM, so that a search runs without it."""
+
+    name: str
+    version: int  # raised whenever the same decisions start to yield another kernel
+
+    def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
+        """Why no schedule of this family runs a workload whose types and layouts the rules support."""
+
+    def knobs(self, gemm: Gemm, gpu: Gpu) -> Knobs:
+        """The choices worth searching. A legal schedule may lie outside them."""
+
+    def seeds(self, gemm: Gemm, gpu: Gpu) -> Iterator[Schedule]:
+        """A schedule for each tile geometry, with sensible other decisions. Some may be illegal."""
+
+    def violations(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
+        """Why the schedule is illegal; nothing if it is legal."""
+
+    def footprint(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Footprint: ...
+
+    def describe(self, schedule: Schedule) -> str:
+        """A few words for a table, starting with the family's name and the tile."""
+
+    def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program: ...
+
+    def trace(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> "Trace":
+        """The schedule as a MetaSchedule trace."""

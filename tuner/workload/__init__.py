@@ -1,0 +1,6 @@
+"""What to compute."""
+
+from tuner.workload.dtypes import DTYPE_BITS, byte_width, canonical_dtype, is_integer
+from tuner.workload.gemm import COLUMNS, Gemm
+
+__all__ = ["COLUMNS", "DTYPE_BITS", "Gemm", "byte_width", "canonical_dtype", "is_integer"]
