@@ -1,0 +1,78 @@
+"""What a column's name means."""
+
+import difflib
+import re
+
+from tuner.errors import InputError
+from tuner.workload import COLUMNS
+
+SIZE_COLUMNS = ("m", "n", "k")
+
+# Only names whose meaning is certain. `batch_size`, for one, is as often M as it is a batch.
+_ALIASES = {
+    "dtype": ("data_type", "in_dtype", "input_dtype", "a_dtype", "dtype_a"),
+    "b_dtype": ("dtype_b",),
+    "out_dtype": ("output_dtype", "dtype_out"),
+    "compute_dtype": ("compute_type", "acc_dtype", "accum_dtype", "dtype_acc"),
+    "a_layout": ("layout_a",),
+    "b_layout": ("layout_b",),
+    "batch": ("batch_count",),
+    "count": ("calls", "call_count", "num_calls"),
+}
+_COLUMN_BY_SPELLING = {
+    spelling.replace("_", ""): column
+    for column in COLUMNS
+    for spelling in (column, *_ALIASES.get(column, ()))
+}
+
+# Labels and results, which may hold a suspect word: `layer_type`, `batch_id`, `epilogue_time`.
+_HARMLESS = re.compile(
+    r"(batch|group)_(id|name)|.*_(notes?|comments?|time|us|ms)"
+    r"|(gpu|device|model|layer|kernel)_type|country|account"
+)
+
+# The first pattern found in a name gives the advice for it.
+_SUSPECTS = (
+    (
+        r"layout|major|^trans(pose|posed)?_?[ab]?$|^[ab]_(t|trans.*)$|^(t|op)_?[ab]$|transpos",
+        "give 'a_layout' (mk or km) and 'b_layout' (kn or nk), since tools disagree on what T and N mean",
+    ),
+    (
+        r"bias|^act$|activation|relu|gelu|silu|scale|^alpha$|^beta$|epilog",
+        "give 'epilogue', with steps such as bias, addend, scale and relu joined by +",
+    ),
+    (r"^(b|bs|bsz|l)$|batch", "give 'batch' for independent products; a batch of rows belongs in 'm'"),
+    (
+        r"type|precision|quant|^prec$|^accum|^[acd]$|bits",
+        "give 'dtype' (both inputs), 'b_dtype' (where B differs), 'out_dtype' or 'compute_dtype'",
+    ),
+    (r"^groups?$", "give 'group_size' for quantised weights, or 'batch' for independent products"),
+    (r"^(cnt|freq|frequency|occurrences|repeats?|weight)$", "give 'count' for the number of calls"),
+)
+_MISSPELLING_LIKENESS = 0.8
+
+
+def known_column(name: str) -> str | None:
+    """Our column of this name, whatever its case, spacing and punctuation."""
+    return _COLUMN_BY_SPELLING.get(_snake_case(name).replace("_", ""))
+
+
+def check_ignorable(name: str) -> None:
+    """Refuse an unknown column if the shapes would probably mean something else without it."""
+    snake = _snake_case(name)
+    if _HARMLESS.fullmatch(snake):
+        return
+    advice = next((advice for pattern, advice in _SUSPECTS if re.search(pattern, snake)), None)
+    if advice is None and (meant := _misspelt_column(snake)):
+        advice = f"did you mean {meant!r}?"
+    if advice is not None:
+        raise InputError(f"column {name!r} is unknown and may change what the shapes mean: {advice}")
+
+
+def _misspelt_column(snake: str) -> str | None:
+    close = difflib.get_close_matches(snake.replace("_", ""), _COLUMN_BY_SPELLING, 1, _MISSPELLING_LIKENESS)
+    return _COLUMN_BY_SPELLING[close[0]] if close else None
+
+
+def _snake_case(name: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", name.lower()))

@@ -1,0 +1,57 @@
+"""Whole numbers and `MxNxK`, as people write them."""
+
+import re
+from decimal import Decimal
+
+from tuner.errors import InputError
+from tuner.workload import Gemm
+
+_SIZE = re.compile(r"\s*(-?[0-9]+)\s*[xX×]\s*(-?[0-9]+)\s*[xX×]\s*(-?[0-9]+)\s*")
+_PLAIN = re.compile(r"([+-]?[0-9]+)(?:\.0*)?")
+_DECIMAL_COMMA = re.compile(r"([+-]?[0-9]+),0+")
+_GROUPED = re.compile(r"([+-]?[1-9][0-9]{0,2}([,.'\u2019_\s])[0-9]{3}(?:\2[0-9]{3})*)(?:(?!\2)[.,]0+)?")
+_SCIENTIFIC = re.compile(r"[+-]?[0-9](?:\.([0-9]+))?[eE]\+?([0-9]{1,2})")
+_THOUSANDS_OR_FRACTION = re.compile(r"[1-9][0-9]{0,2}\.[0-9]{3}")
+_THOUSANDS_OR_ZEROS = re.compile(r"[1-9][0-9]{0,2},000")
+_MAX_CHARACTERS = 64
+
+
+def is_size(text: str) -> bool:
+    """Whether the text has the form `MxNxK`, be the sizes legal or not."""
+    return _SIZE.fullmatch(text) is not None
+
+
+def parse_size(text: str) -> tuple[int, int, int]:
+    match = _SIZE.fullmatch(text)
+    if match is None:
+        raise InputError(f"{text!r} is not a size; write MxNxK, such as 1024x4096x512")
+    try:
+        m, n, k = (parse_whole(name, part) for name, part in zip("mnk", match.groups(), strict=True))
+        gemm = Gemm(m, n, k)
+    except InputError as error:
+        raise InputError(f"{text}: {error}") from error
+    return gemm.m, gemm.n, gemm.k
+
+
+def parse_whole(column: str, text: str, *, decimal_comma: bool = False) -> int:
+    """The one whole number that the text can mean. `decimal_comma` says that `,` may begin a fraction."""
+    if len(text) > _MAX_CHARACTERS:
+        raise InputError(f"{column} is too long for a number: {text[:20]!r}...")
+    if _THOUSANDS_OR_FRACTION.fullmatch(text) or (decimal_comma and _THOUSANDS_OR_ZEROS.fullmatch(text)):
+        raise InputError(
+            f"{column} {text!r} is ambiguous, since {text[-4]!r} may mark thousands or a fraction; "
+            f"write digits only, such as {text[:-4]}{text[-3:]}"
+        )
+    if match := _PLAIN.fullmatch(text):
+        return int(match[1])
+    if match := _GROUPED.fullmatch(text):
+        return int(match[1].replace(match[2], ""))
+    if decimal_comma and (match := _DECIMAL_COMMA.fullmatch(text)):
+        return int(match[1])
+    if match := _SCIENTIFIC.fullmatch(text):
+        # A spreadsheet saves 1048576 from a narrow column as 1.05E+06.
+        if len(match[1] or "") < int(match[2]):
+            raise InputError(f"{column} {text!r} may have been rounded; write all of its digits")
+        if (number := Decimal(text)) == int(number):
+            return int(number)
+    raise InputError(f"{column} must be a whole number, not {text!r}")

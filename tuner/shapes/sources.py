@@ -1,0 +1,89 @@
+"""Turn the sources that a user names into one list of distinct shapes."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.built_in import BUILT_IN_LISTS, built_in_list
+from tuner.shapes.document import Document, read_file, read_standard_input
+from tuner.shapes.flags import Completer, checked_flags
+from tuner.shapes.formats import read_rows
+from tuner.shapes.rows import BadRow, Notify
+from tuner.shapes.sizes import is_size, parse_size
+from tuner.workload import Gemm
+
+_MAX_BAD_ROWS = 10
+_ACCEPTED = (
+    f"give a size as MxNxK (such as 1024x4096x512), a built-in list ({', '.join(BUILT_IN_LISTS)}), "
+    "the path of a CSV file, or - for standard input"
+)
+
+
+def read_shapes(sources: Sequence[str], defaults: Mapping[str, object], notify: Notify) -> list[Gemm]:
+    """The shapes of all sources in first-seen order, with repeats merged into `count`.
+
+    A source is `MxNxK`, a built-in list's name, a file's path, or `-` for standard input. `defaults` gives
+    columns for the shapes that do not say; a value of None is no default. `notify` hears, once each,
+    whatever is assumed or dropped. Bad input raises `InputError`.
+    """
+    if not sources:
+        raise InputError(f"no shapes were named; {_ACCEPTED}")
+    if sources.count("-") > 1:
+        raise InputError("- is given more than once, but standard input can be read only once")
+    flags = checked_flags(defaults)
+    notify_once = functools.cache(lambda message: notify(message))
+    return _merged(gemm for source in sources for gemm in _read_source(source, flags, notify_once))
+
+
+def _read_source(source: str, flags: Mapping[str, Any], notify: Notify) -> Iterable[Gemm]:
+    if is_size(source):
+        return [Gemm(*parse_size(source), **flags)]
+    return _read_document(_open(source), flags, notify)
+
+
+def _open(source: str) -> Document:
+    if source == "-":
+        return read_standard_input()
+    if source in BUILT_IN_LISTS:
+        return built_in_list(source)
+    if _names_nothing(source):
+        raise InputError(f"{source!r} is not a size, a built-in list or an existing file; {_ACCEPTED}")
+    return read_file(source)
+
+
+def _names_nothing(source: str) -> bool:
+    try:
+        return not (source and Path(source).exists())
+    except OSError:
+        return False  # Opening it will give the cause, such as a folder that cannot be entered.
+
+
+def _read_document(document: Document, flags: Mapping[str, Any], notify: Notify) -> Iterator[Gemm]:
+    completer = Completer(flags)
+    problems: list[str] = []
+    for row in read_rows(document, notify):
+        if isinstance(row, BadRow):
+            problems.append(document.locate(row.line, row.cause))
+        else:
+            try:
+                yield completer.complete(row.values)
+            except InputError as error:
+                problems.append(document.locate(row.line, error))
+        if len(problems) > _MAX_BAD_ROWS:
+            problems[-1] = f"{document.name}: more bad rows follow"
+            break
+    if problems:
+        raise InputError("\n".join(problems))
+    for notice in completer.notices():
+        notify(f"{document.name}: {notice}")
+
+
+def _merged(gemms: Iterable[Gemm]) -> list[Gemm]:
+    counts: Counter[Gemm] = Counter()
+    for gemm in gemms:
+        counts[gemm] += gemm.count
+    return [gemm if gemm.count == count else replace(gemm, count=count) for gemm, count in counts.items()]
