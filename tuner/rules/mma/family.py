@@ -1,0 +1,84 @@
+"""The mma rule as the search and the compiler see it."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from tuner.errors import BuildError
+from tuner.hardware import Gpu
+from tuner.intrinsics.mma import MMAS
+from tuner.plan import Schedule
+from tuner.rules.family import Footprint, Knobs, Program
+from tuner.rules.mma import launch, legality, resources, space
+from tuner.rules.mma.decisions import RULE, WIDEST_ACCESS_BYTES, Decisions
+from tuner.rules.mma.geometry import Geometry
+from tuner.workload import Gemm
+
+if TYPE_CHECKING:
+    from tvm import s_tir
+
+
+class MmaFamily:
+    name = RULE
+    version = 1
+
+    def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
+        row = MMAS.get(gemm.dtype)
+        if row is None or (gemm.b_dtype, gemm.compute_dtype) != (row.operand, row.accumulator):
+            yield f"mma.sync has no row for {gemm.dtype} × {gemm.b_dtype} summed in {gemm.compute_dtype}"
+
+    def knobs(self, gemm: Gemm, gpu: Gpu) -> Knobs:
+        return space.knobs(gemm, gpu)
+
+    def seeds(self, gemm: Gemm, gpu: Gpu) -> Iterator[Schedule]:
+        return (decisions.schedule for decisions in space.seeds(gemm, gpu))
+
+    def violations(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
+        return legality.violations(gemm, schedule, gpu)
+
+    def footprint(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Footprint:
+        return resources.footprint(Geometry(gemm, Decisions.of(schedule)), gpu)
+
+    def describe(self, schedule: Schedule) -> str:
+        decisions = Decisions.of(schedule)
+        words = [
+            f"{RULE} {decisions.tile_m}x{decisions.tile_n}",
+            f"{decisions.warps_m}x{decisions.warps_n} warps",
+            f"{decisions.stages} stages of {decisions.k_steps} steps",
+        ]
+        if decisions.split_k > 1:
+            words.append(f"split {decisions.split_k}")
+        if decisions.max_alignment < WIDEST_ACCESS_BYTES:
+            words.append(f"aligned to {decisions.max_alignment} B")
+        return ", ".join(words)
+
+    def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:
+        from tvm import s_tir
+
+        from tuner.rules.mma.lowering import PIPELINE
+        from tuner.rules.mma.tiling import tile
+        from tuner.rules.te import matmul_module
+
+        geometry = self._legal_geometry(gemm, schedule, gpu)
+        sch = s_tir.Schedule(matmul_module(gemm, any_m=True))
+        tile(sch, geometry)
+        return Program(sch.mod, PIPELINE, launch.plan(geometry))
+
+    def trace(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> "s_tir.Trace":
+        """The decisions, then the tiling as postprocessing. It replays on `matmul_module(gemm)`."""
+        from tvm import s_tir
+
+        from tuner.rules.mma.tiling import tile
+        from tuner.rules.te import find_matmul, matmul_module
+        from tuner.rules.trace import record_decisions
+
+        geometry = self._legal_geometry(gemm, schedule, gpu)
+        sch = s_tir.Schedule(matmul_module(gemm))
+        record_decisions(sch, find_matmul(sch), schedule, self.knobs(gemm, gpu))
+        sch.enter_postproc()
+        tile(sch, geometry)
+        return sch.trace
+
+    def _legal_geometry(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Geometry:
+        if reasons := list(self.violations(gemm, schedule, gpu)):
+            raise BuildError(f"{schedule} is illegal for {gemm}: {'; '.join(reasons)}")
+        return Geometry(gemm, Decisions.of(schedule))

@@ -1,0 +1,77 @@
+"""Which schedules can be built and launched, and why the others cannot."""
+
+from collections.abc import Iterator
+
+from tuner.hardware import Gpu
+from tuner.plan import Schedule
+from tuner.rules.mma.decisions import NAMES, RULE, Decisions
+from tuner.rules.mma.geometry import Geometry
+from tuner.rules.mma.resources import registers
+from tuner.workload import Gemm
+
+INT32_MAX = 2**31 - 1
+MAX_THREADS = 512
+MAX_REGISTERS = 255
+MAX_COPIES = 64  # of one thread for one stage. They are unrolled, so more take seconds to compile.
+
+# Tiles are powers of two, so that a padded size still fits 31 bits.
+DOMAINS: dict[str, tuple[int, ...] | range] = {
+    "warps_m": (1, 2, 4, 8),
+    "warps_n": (1, 2, 4, 8),
+    "warp_m": (16, 32, 64, 128),
+    "warp_n": (16, 32, 64, 128),
+    "k_steps": (2, 4, 8),  # even, as the steps alternate between two sets of registers
+    "stages": range(2, 17),
+    "group_m": range(1, 65),
+    "split_k": range(1, 257),
+    "max_alignment": (1, 2, 4, 8, 16),
+}
+
+
+def violations(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
+    malformed = list(_malformed(schedule))
+    yield from malformed
+    if not malformed:
+        geometry = Geometry(gemm, Decisions.of(schedule))
+        yield from _beyond_the_card(geometry, gpu)
+        yield from _beyond_the_shape(geometry)
+
+
+def largest_m(geometry: Geometry) -> int:
+    """The most rows for which blocks, and partial sums, can be numbered in 32 bits."""
+    per_row_tile = geometry.partials_per_row_tile if geometry.slices > 1 else geometry.column_tiles
+    return min(INT32_MAX, INT32_MAX // per_row_tile * geometry.tile_m)
+
+
+def _malformed(schedule: Schedule) -> Iterator[str]:
+    if schedule.rule != RULE:
+        yield f"belongs to the rule {schedule.rule}, not {RULE}"
+        return
+    for name, value in schedule.decisions:
+        if name not in NAMES:
+            yield f"{RULE} has no decision called {name}"
+        elif value not in DOMAINS[name]:
+            yield f"{name} cannot be {value}"
+
+
+def _beyond_the_card(geometry: Geometry, gpu: Gpu) -> Iterator[str]:
+    limits = gpu.architecture
+    if geometry.threads > MAX_THREADS:
+        yield f"needs {geometry.threads} threads; the most is {MAX_THREADS}"
+    if geometry.shared_bytes > limits.block_shared_bytes:
+        yield f"needs {geometry.shared_bytes} B of shared memory; {gpu.arch} has {limits.block_shared_bytes}"
+    needed, available = registers(geometry), min(MAX_REGISTERS, limits.registers // geometry.threads)
+    if needed > available:
+        yield f"needs about {needed} registers a thread; there are {available}"
+    if (copies := geometry.a_copies + geometry.b_copies) > MAX_COPIES:
+        yield f"needs {copies} copies a thread for one stage; the most is {MAX_COPIES}"
+
+
+def _beyond_the_shape(geometry: Geometry) -> Iterator[str]:
+    decisions = geometry.decisions
+    if decisions.split_k > geometry.k_tiles:
+        yield f"cannot cut {geometry.k_tiles} tiles of K into {decisions.split_k} slices"
+    if geometry.slices * geometry.slice_tiles * geometry.tile_k - 1 > INT32_MAX:
+        yield "pads K beyond 32 bits"
+    if geometry.gemm.m > largest_m(geometry) or decisions.group_m * geometry.column_tiles > INT32_MAX:
+        yield f"needs more than {INT32_MAX} blocks or partial sums"

@@ -1,0 +1,51 @@
+"""Flattens the matrices in global memory. Only these offsets can pass 32 bits, so only they are widened."""
+
+import math
+
+from tvm import IRModule, ir, tirx
+from tvm.ir.transform import PassContext
+from tvm_ffi import structural_map
+
+from tuner.rules.mma.launch import WORKSPACE
+from tuner.rules.mma.lowering.tree import collect
+
+
+@tirx.transform.prim_func_pass(opt_level=0)
+def flatten_global_buffers(
+    function: tirx.PrimFunc, _module: IRModule, _context: PassContext
+) -> tirx.PrimFunc:
+    allocated = [allocation.buffer for allocation in collect(function.body, tirx.AllocBuffer)]
+    workspaces = {buffer: _flat(buffer, WORKSPACE) for buffer in allocated if buffer.scope() == "global"}
+    matrices = {buffer: _flat(buffer, buffer.name) for buffer in function.params}
+    flat = workspaces | matrices
+
+    def on_load(load: ir.TensorLoad) -> tirx.Expr:
+        if load.source not in flat:
+            return load
+        return tirx.BufferLoad(flat[load.source], [_offset(load.source, list(load.indices))])
+
+    def on_store(store: tirx.BufferStore) -> tirx.Stmt:
+        if store.buffer not in flat:
+            return store
+        return tirx.BufferStore(flat[store.buffer], store.value, [_offset(store.buffer, list(store.indices))])
+
+    def on_allocation(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+        return tirx.AllocBuffer(flat[allocation.buffer]) if allocation.buffer in flat else allocation
+
+    rewrites = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (tirx.AllocBuffer, on_allocation)]
+    views = (tirx.DeclBuffer(view, data=matrix.data) for matrix, view in matrices.items())
+    return function.with_body(tirx.stmt_seq(*views, structural_map(function.body, rewrites)))
+
+
+def _flat(buffer: tirx.Buffer, name: str) -> tirx.Buffer:
+    return tirx.decl_buffer((math.prod(size.astype("int64") for size in buffer.shape),), buffer.dtype, name)
+
+
+def _offset(buffer: tirx.Buffer, indices: list[tirx.Expr]) -> tirx.Expr:
+    *leading, last = indices
+    if isinstance(last, tirx.Ramp):
+        return tirx.Ramp(_offset(buffer, [*leading, last.base]), last.stride.astype("int64"), last.lanes)
+    offset = tirx.const(0, "int64")
+    for index, size in zip(indices, buffer.shape, strict=True):
+        offset = offset * size.astype("int64") + index.astype("int64")
+    return offset

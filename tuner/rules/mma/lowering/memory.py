@@ -1,0 +1,107 @@
+"""Gives the tiled program's logical buffers their places in shared memory and in registers."""
+
+import math
+
+from tvm import ir, tirx
+from tvm.sym import Analyzer
+from tvm_ffi import structural_map
+
+from tuner.intrinsics import mma_calls
+from tuner.intrinsics.mma import LANES, Index
+from tuner.intrinsics.mma_tensorize import RING_SCOPE, STAGING_SCOPE, fragment_shape
+from tuner.rules.mma import marks
+from tuner.rules.mma.geometry import STAGING_PADDING
+from tuner.rules.mma.lowering.tree import collect, element_bytes, matrix_shape, split_constant
+from tuner.rules.mma.swizzle import BANK_LINE_BYTES, Swizzle
+
+REGISTER_SETS = 2  # of operand fragments: one is loaded while the other is multiplied
+
+
+class Memory:
+    """One pool of shared memory holds the ring of operand tiles, and afterwards the staged results."""
+
+    def __init__(self, body: tirx.Stmt, main_loop: tirx.For, warp: tirx.IterVar, analyzer: Analyzer) -> None:
+        self._warp = warp
+        self._analyzer = analyzer
+        buffers = [allocation.buffer for allocation in collect(body, tirx.AllocBuffer)]
+        self._operands = {allocation.buffer for allocation in collect(main_loop, tirx.AllocBuffer)}
+        self._registers = {b: self._lane_share(b) for b in buffers if fragment_shape(b.scope())}
+
+        a, b = (buffer for buffer in buffers if buffer.scope() == RING_SCOPE)
+        a_bytes, b_bytes = (math.prod(matrix_shape(tile)) * element_bytes(tile) for tile in (a, b))
+        rows_in_pairs = bool(int(main_loop.annotations[marks.B_SPLITS_BYTES]))
+        self._tiles = {a: (0, _swizzle(a, False)), b: (a_bytes, _swizzle(b, rows_in_pairs))}
+        self.stage_bytes = a_bytes + b_bytes
+
+        (self._staging,) = (buffer for buffer in buffers if buffer.scope() == STAGING_SCOPE)
+        rows, columns = matrix_shape(self._staging)
+        word_bytes = element_bytes(self._staging)
+        ring_words = int(main_loop.annotations[marks.STAGES]) * self.stage_bytes // word_bytes
+        words = max(ring_words, int(warp.dom.extent) * rows * (columns + STAGING_PADDING))
+        self._pool = tirx.decl_buffer(
+            (words,), self._staging.dtype, "pool", scope=RING_SCOPE, data_alignment=BANK_LINE_BYTES
+        )
+        self._ring = tirx.decl_buffer((words * word_bytes,), "uint8", "ring", scope=RING_SCOPE)
+
+    def _lane_share(self, fragments: tirx.Buffer) -> tirx.Buffer:
+        sets, name = (REGISTER_SETS, "operand") if fragments in self._operands else (1, "sums")
+        size = sets * math.prod(matrix_shape(fragments)) // LANES
+        return tirx.decl_buffer((size,), fragments.dtype, name, scope="local")
+
+    def declarations(self) -> list[tirx.Stmt]:
+        ring = tirx.DeclBuffer(self._ring, data=self._pool.data)
+        return [tirx.AllocBuffer(self._pool), ring, *map(tirx.AllocBuffer, self._registers.values())]
+
+    def place(self, statement: tirx.Stmt, *, slot: Index = 0, register_set: int = 0) -> tirx.Stmt:
+        """`slot` is the offset of a stage in the ring, in bytes."""
+
+        def on_load(load: ir.TensorLoad) -> tirx.Expr:
+            return tirx.BufferLoad(*self._locate(load.source, list(load.indices), register_set))
+
+        def on_store(store: tirx.BufferStore) -> tirx.Stmt:
+            buffer, indices = self._locate(store.buffer, list(store.indices), register_set)
+            return tirx.BufferStore(buffer, store.value, indices)
+
+        def on_call(call: ir.Call) -> tirx.Expr:
+            element = call.args[0] if call.op.same_as(ir.Op.get("tirx.address_of")) else None
+            if element is None or element.source not in self._tiles:
+                return call
+            return self.ring_address(element.source, list(element.indices), slot)
+
+        def on_allocation(allocation: tirx.AllocBuffer) -> tirx.Stmt:
+            is_logical = allocation.buffer in self._registers or allocation.buffer.same_as(self._staging)
+            return tirx.Evaluate(0) if is_logical else allocation
+
+        rewrites = [(ir.TensorLoad, on_load), (tirx.BufferStore, on_store), (ir.Call, on_call)]
+        return structural_map(statement, [*rewrites, (tirx.AllocBuffer, on_allocation)])
+
+    def ring_address(self, tile: tirx.Buffer, indices: list[Index], slot: Index) -> tirx.Expr:
+        """Whole periods of the swizzle go into a constant, so that unrolled accesses share a register."""
+        start, swizzle = self._tiles[tile]
+        row, rows = split_constant(self._analyzer.simplify(indices[0]))
+        byte, bytes_on = split_constant(self._analyzer.simplify(indices[1] * element_bytes(tile)))
+        odd_rows, odd_bytes = rows % swizzle.row_period, bytes_on % swizzle.line_bytes
+        constant = start + (rows - odd_rows) * swizzle.row_bytes + bytes_on - odd_bytes
+        offset = swizzle.offset(row + odd_rows, byte + odd_bytes)
+        return mma_calls.shared_address(self._ring[offset], slot, constant)
+
+    def _locate(
+        self, buffer: tirx.Buffer, indices: list[Index], register_set: int
+    ) -> tuple[tirx.Buffer, list[Index]]:
+        if buffer.same_as(self._staging):
+            rows, columns = matrix_shape(buffer)
+            return self._pool, [
+                (self._warp.var * rows + indices[-2]) * (columns + STAGING_PADDING) + indices[-1]
+            ]
+        if buffer not in self._registers or (shape := fragment_shape(buffer.scope())) is None:
+            return buffer, indices
+        (i, j), (rows, columns) = indices[-2:], shape
+        fragment = i // rows * (matrix_shape(buffer)[1] // columns) + j // columns
+        index = fragment * (rows * columns // LANES) + j % columns
+        if buffer in self._operands:
+            index += register_set * math.prod(matrix_shape(buffer)) // LANES
+        return self._registers[buffer], [index]
+
+
+def _swizzle(tile: tirx.Buffer, rows_in_pairs: bool) -> Swizzle:
+    return Swizzle(matrix_shape(tile)[1] * element_bytes(tile), rows_in_pairs)

@@ -1,0 +1,84 @@
+"""Small queries and rewrites of TIR trees."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from tvm import tirx
+from tvm_ffi import structural_map, structural_walk
+
+from tuner.intrinsics.mma import Index
+from tuner.rules.mma import marks
+from tuner.workload import byte_width
+
+
+def collect(root: Any, kind: type) -> list[Any]:
+    """Children come before their parents, and siblings in order."""
+    found: list[Any] = []
+    structural_walk(root, (kind, found.append))
+    return found
+
+
+def has_role(loop: tirx.For, role: marks.Role) -> bool:
+    return loop.annotations.get(marks.ROLE) == role.value
+
+
+def loops_with(root: tirx.Stmt, role: marks.Role) -> list[tirx.For]:
+    return [loop for loop in collect(root, tirx.For) if has_role(loop, role)]
+
+
+def substitute(root: Any, values: Mapping[tirx.Var, Index]) -> Any:
+    expressions = {variable: expression(value) for variable, value in values.items()}
+    return structural_map(root, (tirx.Var, lambda variable: expressions.get(variable, variable)))
+
+
+def expression(value: Index) -> tirx.Expr:
+    return tirx.const(value, "int32") if isinstance(value, int) else value
+
+
+def iterations(loop: tirx.For) -> list[tirx.Stmt]:
+    return [substitute(loop.body, {loop.loop_var: index}) for index in range(int(loop.extent))]
+
+
+def unrolled(statement: tirx.Stmt) -> tirx.Stmt:
+    return structural_map(statement, (tirx.For, lambda loop: tirx.stmt_seq(*iterations(loop))))
+
+
+def rolled_loop(variable: tirx.Var, count: int, body: list[tirx.Stmt]) -> tirx.For:
+    """A loop that the compiler does not unroll."""
+    start, extent = expression(0), expression(count)
+    return tirx.For(
+        variable, start, extent, tirx.ForKind.SERIAL, tirx.stmt_seq(*body), None, {"disable_unroll": 1}
+    )
+
+
+def split_constant(index: tirx.Expr) -> tuple[Index, int]:
+    """A simplified expression as its variable part and its constant term."""
+    if isinstance(index, tirx.IntImm):
+        return expression(0), int(index)
+    if isinstance(index, tirx.Add) and isinstance(index.b, tirx.IntImm):
+        return index.a, int(index.b)
+    return index, 0
+
+
+def matrix_shape(buffer: tirx.Buffer) -> tuple[int, int]:
+    """Without the leading dimension of one that a slice of K leaves."""
+    rows, columns = list(buffer.shape)[-2:]
+    return int(rows), int(columns)
+
+
+def element_bytes(buffer: tirx.Buffer) -> int:
+    return byte_width(str(buffer.dtype))
+
+
+class Scalar:
+    """An integer in a register. The simplifier would copy a `let` into each of its uses."""
+
+    def __init__(self, name: str) -> None:
+        self._buffer = tirx.decl_buffer((1,), "int32", name, scope="local")
+        self.value = self._buffer[0]
+
+    def declare(self, value: Index) -> list[tirx.Stmt]:
+        return [tirx.AllocBuffer(self._buffer), self.assign(value)]
+
+    def assign(self, value: Index) -> tirx.Stmt:
+        return tirx.BufferStore(self._buffer, expression(value), [0])

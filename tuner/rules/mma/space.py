@@ -1,0 +1,84 @@
+"""The schedules worth searching for a workload."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tuner.hardware import Gpu
+from tuner.intrinsics.mma import MMA_M, MMAS
+from tuner.plan import ceil_div
+from tuner.rules.family import Knobs
+from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
+from tuner.rules.mma.geometry import Geometry
+from tuner.rules.mma.legality import DOMAINS
+from tuner.workload import Gemm
+
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+LARGEST_TILE = 256  # along either side
+LARGEST_TILE_AREA = 128 * 256  # its accumulators take half of a multiprocessor's registers
+SEED_WARPS = 8
+SEED_STAGES = 4
+SEED_GROUP_M = 8
+SEED_SLICE_TILES = 2  # a shorter slice spends more on its partial sums than on its products
+
+
+def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
+    def up_to(limit: int, choices: tuple[int, ...] | range) -> tuple[int, ...]:
+        return tuple(choice for choice in choices if choice <= max(limit, choices[0]))
+
+    rows, columns = _covering_tile(gemm.m), _covering_tile(gemm.n)
+    steps = ceil_div(gemm.k, MMAS[gemm.dtype].k)
+    k_tiles = ceil_div(steps, min(DOMAINS["k_steps"]))
+    fewest_blocks = ceil_div(gemm.m * gemm.n, LARGEST_TILE_AREA)
+    return {
+        "warps_m": up_to(rows // MMA_M, DOMAINS["warps_m"]),
+        "warps_n": up_to(columns // MMA_M, DOMAINS["warps_n"]),
+        "warp_m": up_to(rows, DOMAINS["warp_m"]),
+        "warp_n": up_to(columns, DOMAINS["warp_n"]),
+        "k_steps": up_to(2 * steps - 1, DOMAINS["k_steps"]),
+        "stages": up_to(k_tiles + 1, (2, 3, 4, 5, 6, 8)),
+        "group_m": up_to(ceil_div(gemm.m, MMA_M), (1, 2, 4, 8, 16)),
+        "split_k": up_to(min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks), SPLITS),
+        "max_alignment": (WIDEST_ACCESS_BYTES,),
+    }
+
+
+def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
+    choices = knobs(gemm, gpu)
+    names = ("warps_m", "warps_n", "warp_m", "warp_n", "k_steps")
+    for values in itertools.product(*(choices[name] for name in names)):
+        decisions = Decisions(**dict(zip(names, values, strict=True)))
+        if _is_sensible(gemm, decisions):
+            for split_k in _splits(Geometry(gemm, decisions), choices, gpu):
+                yield _completed(Geometry(gemm, replace(decisions, split_k=split_k)), choices, gpu)
+
+
+def _covering_tile(size: int) -> int:
+    return min(LARGEST_TILE, max(MMA_M, 1 << (size - 1).bit_length()))
+
+
+def _is_sensible(gemm: Gemm, decisions: Decisions) -> bool:
+    """A warp's tile should be near square, as that reads the least from shared memory."""
+    narrow, wide = sorted((decisions.warp_m, decisions.warp_n))
+    return (
+        decisions.tile_m <= _covering_tile(gemm.m)
+        and decisions.tile_n <= _covering_tile(gemm.n)
+        and decisions.tile_m * decisions.tile_n <= LARGEST_TILE_AREA
+        and decisions.warps <= SEED_WARPS
+        and wide <= min(4 * narrow, 64)
+    )
+
+
+def _splits(geometry: Geometry, choices: Knobs, gpu: Gpu) -> list[int]:
+    """No split, and the largest that still gives each block a multiprocessor of its own."""
+    blocks = ceil_div(geometry.gemm.m, geometry.tile_m) * geometry.column_tiles
+    limit = min(gpu.multiprocessors // blocks, geometry.k_tiles // SEED_SLICE_TILES)
+    return sorted({1, max((split for split in choices["split_k"] if split <= limit), default=1)})
+
+
+def _completed(geometry: Geometry, choices: Knobs, gpu: Gpu) -> Decisions:
+    fitting = gpu.architecture.block_shared_bytes // geometry.stage_bytes
+    stages = max(2, min(SEED_STAGES, fitting, geometry.slice_tiles + 1))
+    group_limit = min(SEED_GROUP_M, ceil_div(geometry.gemm.m, geometry.tile_m))
+    group_m = max(group for group in choices["group_m"] if group <= group_limit)
+    return replace(geometry.decisions, stages=stages, group_m=group_m)
