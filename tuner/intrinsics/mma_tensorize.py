@@ -33,7 +33,7 @@ from tuner.intrinsics.mma import (
 
 PIPELINE = "tuner_mma"
 RING_SCOPE = "shared.dyn"
-STAGING_SCOPE = "warp"  # each warp's own part of shared memory
+STAGING_SCOPE = "shared"
 # A call that does nothing. Our pipeline removes it, and any other one fails on it.
 PIPELINE_CHECK = f"tuner.needs_pipeline_{PIPELINE}"
 

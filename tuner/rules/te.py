@@ -1,6 +1,6 @@
 """A workload as a plain tensor expression, which is where every schedule starts."""
 
-from tvm import IRModule, te, tirx
+from tvm import IRModule, ir, te, tirx
 from tvm.s_tir import SBlock, Schedule
 from tvm.s_tir.schedule import SBlockRV
 
@@ -42,3 +42,42 @@ def find_matmul(sch: Schedule) -> SBlockRV:
         if is_matmul(sch.get(block)):
             return block
     raise InputError("the function holds no matrix product")
+
+
+def workload_of(sch: Schedule) -> Gemm:
+    """What a function computes, if it is a product of fixed sizes with at most a cast after it."""
+    product = find_matmul(sch)
+    block = sch.get(product)
+    others = [sch.get(other) for other in sch.get_child_blocks(sch.get_sblock("root"))]
+    others = [other for other in others if not other.same_as(block)]
+    if len(others) > 1 or not all(_is_cast_of(other, block.writes[0].source) for other in others):
+        raise InputError("the function must hold a matrix product and at most a cast of its result")
+    sizes = [axis.dom.extent for axis in block.iter_vars]
+    if not all(isinstance(size, tirx.IntImm) for size in sizes):
+        raise InputError("the product's sizes must be fixed")
+    a, b = block.reads
+    m, n, k = map(int, sizes)
+    depth = block.iter_vars[-1].var
+    return Gemm(
+        m,
+        n,
+        k,
+        str(a.source.dtype),
+        b_dtype=str(b.source.dtype),
+        compute_dtype=str(block.writes[0].source.dtype),
+        a_layout="km" if a.region[0].min.same_as(depth) else "mk",
+        b_layout="kn" if b.region[0].min.same_as(depth) else "nk",
+        out_dtype=str([block, *others][-1].writes[0].source.dtype),
+    )
+
+
+def _is_cast_of(block: SBlock, product: tirx.Buffer) -> bool:
+    store = block.body
+    if not (isinstance(store, tirx.BufferStore) and isinstance(store.value, tirx.Cast)):
+        return False
+    load = store.value.value
+    return (
+        isinstance(load, ir.TensorLoad)
+        and load.source.same_as(product)
+        and all(read.same_as(written) for read, written in zip(load.indices, store.indices, strict=False))
+    )

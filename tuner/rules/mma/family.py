@@ -25,6 +25,8 @@ class MmaFamily:
         row = MMAS.get(gemm.dtype)
         if row is None or (gemm.b_dtype, gemm.compute_dtype) != (row.operand, row.accumulator):
             yield f"mma.sync has no row for {gemm.dtype} × {gemm.b_dtype} summed in {gemm.compute_dtype}"
+        if gemm.a_layout != "mk":
+            yield "A must be stored as mk"
 
     def knobs(self, gemm: Gemm, gpu: Gpu) -> Knobs:
         return space.knobs(gemm, gpu)

@@ -8,13 +8,15 @@ from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
 from tuner.workload import Gemm, byte_width
 
 ACCUMULATOR_BYTES = 4
+WIDEST_DRAIN = WIDEST_ACCESS_BYTES // ACCUMULATOR_BYTES
+REGISTER_SETS = 2  # of operand fragments: one is loaded while the other is multiplied
 STAGING_PADDING = 8  # elements a row, so that the rows which a warp writes together start in different banks
 SUM_THREADS = 256
 SUM_LOADS = 8  # a thread issues this many together, and more slices are shared among lanes
 
 
 class Geometry:
-    """Widths of accesses are in elements. Only the number of row tiles depends on M."""
+    """Widths of accesses are in elements. Nothing here depends on M."""
 
     def __init__(self, gemm: Gemm, decisions: Decisions) -> None:
         self.gemm = gemm
@@ -41,16 +43,12 @@ class Geometry:
         """The pass that adds up slices writes single elements."""
         if self.slices > 1:
             return 1
-        return math.gcd(self._width(self.gemm.n, byte_width(self.gemm.out_dtype)), self._widest_drain)
+        return min(self._width(self.gemm.n, byte_width(self.gemm.out_dtype)), WIDEST_DRAIN)
 
     @property
     def drain_width(self) -> int:
         """Of the first kernel's stores. The workspace is padded to whole tiles."""
-        return self._widest_drain if self.slices > 1 else self.c_width
-
-    @property
-    def _widest_drain(self) -> int:
-        return WIDEST_ACCESS_BYTES // ACCUMULATOR_BYTES
+        return WIDEST_DRAIN if self.slices > 1 else self.c_width
 
     @property
     def a_copies(self) -> int:

@@ -10,9 +10,9 @@ from tuner.rules.mma.resources import registers
 from tuner.workload import Gemm
 
 INT32_MAX = 2**31 - 1
-MAX_THREADS = 512
+MAX_THREADS = 256  # with more, ptxas spills in order to fit a second block
 MAX_REGISTERS = 255
-MAX_COPIES = 64  # of one thread for one stage. They are unrolled, so more take seconds to compile.
+MAX_COPIES = 64  # of one thread for one stage. They are unrolled, so more take over a second to compile.
 
 # Tiles are powers of two, so that a padded size still fits 31 bits.
 DOMAINS: dict[str, tuple[int, ...] | range] = {
@@ -60,9 +60,8 @@ def _beyond_the_card(geometry: Geometry, gpu: Gpu) -> Iterator[str]:
         yield f"needs {geometry.threads} threads; the most is {MAX_THREADS}"
     if geometry.shared_bytes > limits.block_shared_bytes:
         yield f"needs {geometry.shared_bytes} B of shared memory; {gpu.arch} has {limits.block_shared_bytes}"
-    needed, available = registers(geometry), min(MAX_REGISTERS, limits.registers // geometry.threads)
-    if needed > available:
-        yield f"needs about {needed} registers a thread; there are {available}"
+    if (needed := registers(geometry)) > MAX_REGISTERS:
+        yield f"needs about {needed} registers a thread; there are {MAX_REGISTERS}"
     if (copies := geometry.a_copies + geometry.b_copies) > MAX_COPIES:
         yield f"needs {copies} copies a thread for one stage; the most is {MAX_COPIES}"
 

@@ -3,19 +3,20 @@
 from tuner.hardware import Gpu
 from tuner.intrinsics.mma import LANES, REGISTER_BYTES
 from tuner.rules.family import Footprint
-from tuner.rules.mma.geometry import Geometry
+from tuner.rules.mma.geometry import REGISTER_SETS, Geometry
 
 TENSOR_CORES = 4  # of a multiprocessor; a warp uses one
 SHARED_BYTES_PER_CLOCK = 128
 MMA_SHARE_OF_WGMMA = 0.62  # of the tensor cores' rate, on cards where only wgmma reaches all of it
+OTHER_REGISTERS = 30  # addresses and counters; with fewer, schedules that ptxas spills come out as legal
 
 
 def registers(geometry: Geometry) -> int:
-    """An estimate for one thread."""
+    """An estimate for one thread. Each copy keeps an address, a predicate or its data in a register."""
     decisions = geometry.decisions
     accumulators = decisions.warp_m * decisions.warp_n // LANES
-    operands = 2 * _step_bytes(geometry) // (LANES * REGISTER_BYTES)
-    return accumulators + operands + 24 + geometry.a_copies + geometry.b_copies
+    operands = REGISTER_SETS * _step_bytes(geometry) // (LANES * REGISTER_BYTES)
+    return accumulators + operands + OTHER_REGISTERS + geometry.a_copies + geometry.b_copies
 
 
 def _step_bytes(geometry: Geometry) -> int:

@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tuner.hardware import Gpu
-from tuner.intrinsics.mma import MMA_M, MMAS
+from tuner.intrinsics.mma import LANES, MMA_M, MMAS
 from tuner.plan import ceil_div
 from tuner.rules.family import Knobs
 from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
 from tuner.rules.mma.geometry import Geometry
-from tuner.rules.mma.legality import DOMAINS
+from tuner.rules.mma.legality import DOMAINS, MAX_THREADS
 from tuner.workload import Gemm
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 LARGEST_TILE = 256  # along either side
 LARGEST_TILE_AREA = 128 * 256  # its accumulators take half of a multiprocessor's registers
-SEED_WARPS = 8
+WIDEST_SEED_WARP = 64  # a square tile of the same area reads less from shared memory than a wider one
 SEED_STAGES = 4
 SEED_GROUP_M = 8
 SEED_SLICE_TILES = 2  # a shorter slice spends more on its partial sums than on its products
@@ -58,14 +58,12 @@ def _covering_tile(size: int) -> int:
 
 
 def _is_sensible(gemm: Gemm, decisions: Decisions) -> bool:
-    """A warp's tile should be near square, as that reads the least from shared memory."""
-    narrow, wide = sorted((decisions.warp_m, decisions.warp_n))
     return (
         decisions.tile_m <= _covering_tile(gemm.m)
         and decisions.tile_n <= _covering_tile(gemm.n)
         and decisions.tile_m * decisions.tile_n <= LARGEST_TILE_AREA
-        and decisions.warps <= SEED_WARPS
-        and wide <= min(4 * narrow, 64)
+        and decisions.warps * LANES <= MAX_THREADS
+        and max(decisions.warp_m, decisions.warp_n) <= WIDEST_SEED_WARP
     )
 
 

@@ -97,7 +97,8 @@ def _feed(
     fragments = sch.cache_read(product, operand, load.scope)
     sch.compute_at(fragments, loops.k_step, preserve_unit_loops=True)
     sch.compute_at(fetch, loops.k_tile, preserve_unit_loops=True)
-    copies, warp, lane, copy = sch.split(sch.fuse(*sch.get_loops(fetch)[-2:]), [None, warps, LANES, width])
+    accesses, copy = _split_accesses(sch, fetch, width)
+    copies, warp, lane = sch.split(accesses, [None, warps, LANES])
     sch.bind(warp, "threadIdx.y")
     sch.bind(lane, "threadIdx.x")
     _mark(sch, copies, Role.FETCH)
@@ -105,6 +106,13 @@ def _feed(
     outermost, instruction = _unroll_by_instruction(sch, fragments, load.shape)
     sch.tensorize(instruction, load.name)
     _mark(sch, outermost, Role.LOAD)
+
+
+def _split_accesses(sch: Schedule, copy: SBlockRV, width: int) -> tuple[LoopRV, LoopRV]:
+    """Gives a loop over a tile's accesses, and one over the `width` adjacent elements of each."""
+    rows, columns = sch.get_loops(copy)[-2:]
+    accesses, elements = sch.split(columns, [None, width])
+    return sch.fuse(rows, accesses), elements
 
 
 def _unroll_by_instruction(sch: Schedule, copy: SBlockRV, shape: Shape) -> tuple[LoopRV, LoopRV]:
@@ -130,7 +138,8 @@ def _drain(
     sch.tensorize(instruction, intrinsics.store)
     while geometry.slices == 1 and (consumers := sch.get_consumers(drain)):
         sch.reverse_compute_inline(*consumers)
-    stores, lane, store = sch.split(sch.fuse(*sch.get_loops(drain)[-2:]), [None, LANES, geometry.drain_width])
+    accesses, store = _split_accesses(sch, drain, geometry.drain_width)
+    stores, lane = sch.split(accesses, [None, LANES])
     sch.bind(lane, "threadIdx.x")
     sch.vectorize(store)
     _mark(sch, stores, Role.DRAIN)

@@ -7,8 +7,8 @@ swizzle assumes 16-bit elements, and its barrier insertion does not see what ldm
 from collections.abc import Callable
 
 from tvm import s_tir, tirx
-from tvm.tirx import compilation_pipeline
 from tvm.ir.transform import Pass, Sequential
+from tvm.tirx import compilation_pipeline
 
 from tuner.intrinsics.mma_tensorize import PIPELINE
 from tuner.rules.mma.lowering.addressing import flatten_global_buffers

@@ -1,8 +1,8 @@
 """Assembles the kernel that multiplies: its grid, its memory, its ring, and the way out for its results."""
 
 from tvm import IRModule, ir, tirx
-from tvm.sym import Analyzer
 from tvm.ir.transform import PassContext
+from tvm.sym import Analyzer
 from tvm_ffi import structural_map
 
 from tuner.intrinsics import mma_calls

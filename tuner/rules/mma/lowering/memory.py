@@ -7,14 +7,12 @@ from tvm.sym import Analyzer
 from tvm_ffi import structural_map
 
 from tuner.intrinsics import mma_calls
-from tuner.intrinsics.mma import LANES, Index
+from tuner.intrinsics.mma import LANES, MMA_M, Index
 from tuner.intrinsics.mma_tensorize import RING_SCOPE, STAGING_SCOPE, fragment_shape
 from tuner.rules.mma import marks
-from tuner.rules.mma.geometry import STAGING_PADDING
+from tuner.rules.mma.geometry import REGISTER_SETS, STAGING_PADDING
 from tuner.rules.mma.lowering.tree import collect, element_bytes, matrix_shape, split_constant
 from tuner.rules.mma.swizzle import BANK_LINE_BYTES, Swizzle
-
-REGISTER_SETS = 2  # of operand fragments: one is loaded while the other is multiplied
 
 
 class Memory:
@@ -34,10 +32,11 @@ class Memory:
         self.stage_bytes = a_bytes + b_bytes
 
         (self._staging,) = (buffer for buffer in buffers if buffer.scope() == STAGING_SCOPE)
-        rows, columns = matrix_shape(self._staging)
+        (sums,) = (buffer for buffer in self._registers if buffer not in self._operands)
+        _, self._warp_n = matrix_shape(sums)
         word_bytes = element_bytes(self._staging)
         ring_words = int(main_loop.annotations[marks.STAGES]) * self.stage_bytes // word_bytes
-        words = max(ring_words, int(warp.dom.extent) * rows * (columns + STAGING_PADDING))
+        words = max(ring_words, int(warp.dom.extent) * MMA_M * (self._warp_n + STAGING_PADDING))
         self._pool = tirx.decl_buffer(
             (words,), self._staging.dtype, "pool", scope=RING_SCOPE, data_alignment=BANK_LINE_BYTES
         )
@@ -88,11 +87,9 @@ class Memory:
     def _locate(
         self, buffer: tirx.Buffer, indices: list[Index], register_set: int
     ) -> tuple[tirx.Buffer, list[Index]]:
-        if buffer.same_as(self._staging):
-            rows, columns = matrix_shape(buffer)
-            return self._pool, [
-                (self._warp.var * rows + indices[-2]) * (columns + STAGING_PADDING) + indices[-1]
-            ]
+        if buffer.same_as(self._staging):  # each warp has room for one row of its fragments
+            row, column = self._warp.var * MMA_M + indices[-2] % MMA_M, indices[-1] % self._warp_n
+            return self._pool, [row * (self._warp_n + STAGING_PADDING) + column]
         if buffer not in self._registers or (shape := fragment_shape(buffer.scope())) is None:
             return buffer, indices
         (i, j), (rows, columns) = indices[-2:], shape

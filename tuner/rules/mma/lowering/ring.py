@@ -8,8 +8,9 @@ from tuner.intrinsics import mma_calls
 from tuner.intrinsics.mma import Index
 from tuner.plan import ceil_div
 from tuner.rules.mma import marks
+from tuner.rules.mma.geometry import REGISTER_SETS
 from tuner.rules.mma.lowering import tree
-from tuner.rules.mma.lowering.memory import REGISTER_SETS, Memory
+from tuner.rules.mma.lowering.memory import Memory
 from tuner.rules.mma.marks import Role
 
 
