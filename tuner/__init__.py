@@ -1,1 +1,38 @@
-"""An auto-scheduling GEMM tuner for NVIDIA tensor cores."""
+"""An auto-scheduling GEMM tuner for NVIDIA tensor cores.
+
+The names in `__all__` are the public interface. They are imported on first use, so that serving kernels
+never loads the compiler or the cost model.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tuner.api.result import Result
+    from tuner.api.tuning import tune
+    from tuner.errors import MissingRecordError, TunerError
+    from tuner.runtime import Kernels, load
+    from tuner.workload import Gemm
+
+__version__ = "0.1.0"
+__all__ = ["Gemm", "Kernels", "MissingRecordError", "Result", "TunerError", "load", "tune"]
+
+_HOMES = {
+    "Gemm": "tuner.workload",
+    "Kernels": "tuner.runtime",
+    "MissingRecordError": "tuner.errors",
+    "Result": "tuner.api.result",
+    "TunerError": "tuner.errors",
+    "load": "tuner.runtime",
+    "tune": "tuner.api.tuning",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'tuner' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

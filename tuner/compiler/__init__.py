@@ -1,1 +1,1 @@
-"""Program → CUDA → cubin, cached. TVM is imported only by `build`."""
+"""Program → CUDA → cubin, cached. Only `codegen` and `build` import TVM."""

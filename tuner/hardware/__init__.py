@@ -1,6 +1,16 @@
 """On what to compute."""
 
 from tuner.hardware.gpu import ARCHITECTURES, Architecture, Gpu
-from tuner.hardware.targets import A100, H100, H200, TARGETS, target_named
+from tuner.hardware.targets import A100, H100, H200, TARGETS, names_card, target_named
 
-__all__ = ["A100", "ARCHITECTURES", "H100", "H200", "TARGETS", "Architecture", "Gpu", "target_named"]
+__all__ = [
+    "A100",
+    "ARCHITECTURES",
+    "H100",
+    "H200",
+    "TARGETS",
+    "Architecture",
+    "Gpu",
+    "names_card",
+    "target_named",
+]

@@ -1,5 +1,7 @@
 """The cards that can be named when none is present."""
 
+import re
+
 from tuner.errors import InputError
 from tuner.hardware.gpu import Gpu
 
@@ -24,3 +26,8 @@ def target_named(name: str) -> Gpu:
     if gpu is None:
         raise InputError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
     return gpu
+
+
+def names_card(target: str, gpu: Gpu) -> bool:
+    """`h100` names every variant of that card."""
+    return target.strip().lower() in re.split(r"\W+", gpu.name.lower())

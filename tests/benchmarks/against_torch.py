@@ -1,0 +1,109 @@
+"""Times what `tuner.load` serves beside `torch.mm`, or `torch._int_mm` for int8.
+
+    python -m tests.benchmarks.against_torch classic llm int8 --db logs/records.db > against-torch.jsonl
+
+It uses the public interface and PyTorch's own graphs and events, so it also checks our stopwatch. Both
+sides get the same random operands, rotated past three times the L2, and take turns under continuous load.
+"""
+
+import argparse
+import json
+import math
+import statistics
+import sys
+import time
+
+import torch
+
+import tuner
+from tuner.shapes import read_shapes
+
+GRAPH_US = 1000
+HEAVY_US = 20  # longer calls get longer runs, for the clock to settle under the power limit
+
+
+def operand_sets(gemm):
+    count = min(
+        max(math.ceil(3 * torch.cuda.get_device_properties(0).L2_cache_size / gemm.bytes_moved), 2), 1024
+    )
+
+    def draw(*shape):
+        if gemm.dtype == "int8":
+            return torch.randint(-128, 128, shape, dtype=torch.int8, device="cuda")
+        return torch.randn(shape, dtype=getattr(torch, gemm.dtype), device="cuda")
+
+    return [
+        (
+            draw(gemm.m, gemm.k),
+            draw(gemm.k, gemm.n) if gemm.b_layout == "kn" else draw(gemm.n, gemm.k).T,
+            torch.empty(gemm.m, gemm.n, dtype=getattr(torch, gemm.out_dtype), device="cuda"),
+        )
+        for _ in range(count)
+    ]
+
+
+def relative_error(product, a, b, out):
+    product(a, b, out=out.fill_(-1))
+    expected = a.double() @ b.double()
+    return ((out.double() - expected).norm() / expected.norm()).item()
+
+
+def captured(product, sets):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for a, b, out in sets:
+            product(a, b, out=out)
+    return graph
+
+
+def replay_us(graphs):
+    """The first replay only fills the stream, so that no time includes the host's."""
+    marks = []
+    for graph in [graphs[-1], *graphs]:
+        graph.replay()
+        marks.append(torch.cuda.Event(enable_timing=True))
+        marks[-1].record()
+    torch.cuda.synchronize()
+    return [1e3 * start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+
+
+def compare(gemm, kernels):
+    sets = operand_sets(gemm)
+    products = {"tuner": kernels.matmul, "torch": torch._int_mm if gemm.dtype == "int8" else torch.mm}
+    errors = {f"{name}_error": relative_error(product, *sets[0]) for name, product in products.items()}
+    (lap_us,) = replay_us([captured(kernels.matmul, sets)])
+    calls = sets * math.ceil(GRAPH_US / lap_us)
+    graphs = {name: captured(product, calls) for name, product in products.items()}
+    order, samples = (
+        ["tuner", "torch", "torch", "tuner", "torch", "tuner", "tuner", "torch"],
+        {"tuner": [], "torch": []},
+    )
+    end = time.monotonic() + (1.5 if lap_us / len(sets) > HEAVY_US else 0.3)
+    while time.monotonic() < end:
+        for name, time_us in zip(order, replay_us([graphs[name] for name in order]), strict=True):
+            samples[name].append(time_us / len(calls))
+    medians = {f"{name}_us": statistics.median(times[len(times) // 4 :]) for name, times in samples.items()}
+    return {**medians, "speedup": medians["torch_us"] / medians["tuner_us"], **errors}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("lists", nargs="+")
+    parser.add_argument("--db", default="logs/records.db")
+    arguments = parser.parse_args()
+    kernels = tuner.load(arguments.db)
+    context = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}
+    for name in arguments.lists:
+        speedups = []
+        for gemm in read_shapes([name], {}, lambda _: None):
+            row = compare(gemm, kernels)
+            print(json.dumps({"list": name, "workload": json.loads(gemm.key), **row, **context}), flush=True)
+            speedups.append(row["speedup"])
+        print(
+            f"{name}: geometric mean {statistics.geometric_mean(speedups):.3f}, worst {min(speedups):.3f}",
+            file=sys.stderr,
+        )
+
+
+if __name__ == "__main__":
+    main()

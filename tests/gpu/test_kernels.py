@@ -1,0 +1,76 @@
+"""Both families at their edges, through every check that a winner passes."""
+
+from random import Random
+
+import pytest
+
+from tests.support.schedules import mma, wgmma, wgmma_variety
+from tuner.database import Failure, Outcome
+from tuner.rules.families import FAMILIES
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+pytestmark = pytest.mark.gpu
+
+KINDS = [
+    ("float16", "kn", "float16"),
+    ("float16", "nk", "float32"),
+    ("bfloat16", "kn", "float32"),
+    ("bfloat16", "nk", "bfloat16"),
+    ("int8", "nk", "int32"),
+    ("int8", "kn", "int32"),
+]
+
+
+def failures(jobs, cases):
+    """Builds all at once, then checks a workload at a time."""
+    builds = {gemm: {each: jobs.build(gemm, each) for each in schedules} for gemm, schedules in cases.items()}
+    found = []
+    for gemm, futures in builds.items():
+        built = {schedule: future.result() for schedule, future in futures.items()}
+        kernels = {schedule: kernel for schedule, kernel in built.items() if not isinstance(kernel, Failure)}
+        assert kernels, built
+        results = built | dict(
+            zip(kernels, jobs.final(gemm, list(kernels.values()), 0).result(), strict=True)
+        )
+        found += [
+            f"{gemm}, {schedule}: {result}"
+            for schedule, result in results.items()
+            if isinstance(result, Failure) and result.outcome is not Outcome.REJECTED
+        ]
+    return found
+
+
+@pytest.mark.parametrize(("dtype", "b_layout", "out_dtype"), KINDS[:-1])
+def test_wgmma_parts(jobs, hopper, dtype, b_layout, out_dtype):
+    # The least there is; K shorter than a ring; many ragged tiles a block; a ring that wraps often.
+    sizes = [(1, 8, 16), (200, 216, 80), (4133, 4232, 336), (129, 264, 4112)]
+    gemms = [Gemm(*size, dtype, b_layout=b_layout, out_dtype=out_dtype) for size in sizes]
+    assert failures(jobs, {gemm: wgmma_variety(dtype) for gemm in gemms}) == []
+
+
+@pytest.mark.parametrize(("dtype", "b_layout", "out_dtype"), KINDS)
+def test_mma_on_any_shape(jobs, gpu, dtype, b_layout, out_dtype):
+    random, cases = Random(dtype + b_layout), {}
+    for size in [
+        (1, 1, 1),
+        (64, 64, 64),
+        (200, 216, 72),
+        (333, 777, 1111),
+        (17, 34, 20002),
+        (640, 512, 1024),
+    ]:
+        gemm = Gemm(*size, dtype, b_layout=b_layout, out_dtype=out_dtype)
+        space = Space(gemm, gpu, [FAMILIES["mma"]])
+        parents = random.choices(list(space.seeds()), k=3)
+        cases[gemm] = [space.mutate(parent, random) or parent for parent in parents]
+    assert failures(jobs, cases) == []
+
+
+def test_outputs_past_32_bit_indices(jobs, gpu):
+    if gpu.memory_bytes < 39 * 2**30:
+        pytest.skip("needs 40 GB")
+    schedules = [mma(warp_m=64, warp_n=64, k_steps=2, stages=2)]
+    if gpu.architecture.has_wgmma:
+        schedules.append(wgmma(128, 256, 64, 3, consumers=2))
+    assert failures(jobs, {Gemm(65536, 32776, 64): schedules}) == []

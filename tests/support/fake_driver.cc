@@ -1,0 +1,76 @@
+// Stands in for libcuda.so.1: one H100 that runs nothing, and logs what it is asked as JSON Lines.
+#include <cuda.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+
+static thread_local CUcontext current;
+
+#define LOG(...) (std::printf(__VA_ARGS__), std::fflush(stdout), CUDA_SUCCESS)
+
+static int setting(const char* name, int otherwise) {
+  const char* text = std::getenv(name);
+  return text ? std::atoi(text) : otherwise;
+}
+
+extern "C" {
+CUresult cuInit(unsigned) { return static_cast<CUresult>(setting("FAKE_INIT", 0)); }
+CUresult cuDriverGetVersion(int* version) { return *version = setting("FAKE_CUDA", 13000), CUDA_SUCCESS; }
+CUresult cuGetErrorName(CUresult, const char** name) { return *name = "CUDA_ERROR_FAKE", CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult, const char** text) { return *text = "no device is detected", CUDA_SUCCESS; }
+CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int, CUdevice) { return std::strcpy(name, "NVIDIA H100 80GB HBM3"), CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = 80ull << 30, CUDA_SUCCESS; }
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute which, CUdevice) {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_CLOCK_RATE: *value = 1980000; break;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT: *value = 132; break;
+    case CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE: *value = 2619000; break;
+    case CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH: *value = 5120; break;
+    case CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE: *value = 50 << 20; break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR: *value = setting("FAKE_MAJOR", 9); break;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR: *value = 0; break;
+    default: return CUDA_ERROR_INVALID_VALUE;
+  }
+  return CUDA_SUCCESS;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *context = (CUcontext)1, CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current, CUDA_SUCCESS; }
+CUresult cuCtxPushCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
+CUresult cuCtxPopCurrent(CUcontext*) { return current = nullptr, CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule*, const void* image) { return LOG("{\"load\": \"%s\"}\n", (const char*)image); }
+CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return *function = (CUfunction)strdup(name), CUDA_SUCCESS;
+}
+CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int bytes) {
+  return bytes <= 232448 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  return *address = 0x7000, LOG("{\"allocate\": %zu, \"stream\": %zu}\n", bytes, (size_t)stream);
+}
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  return LOG("{\"free\": %llu, \"stream\": %zu}\n", address, (size_t)stream);
+}
+CUresult cuTensorMapEncodeTiled(CUtensorMap*, CUtensorMapDataType type, cuuint32_t, void* address,
+                                const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  return LOG("{\"map\": %zu, \"type\": %d, \"sizes\": [%lu, %lu], \"stride\": %lu, \"box\": [%u, %u], \"swizzle\": %d}\n",
+             (size_t)address, type, sizes[0], sizes[1], strides[0], box[0], box[1], swizzle);
+}
+// The first two arguments are taken to be of 64 and of 32 bits.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments, void**) {
+  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  unsigned cluster = 1, dependent = 0;
+  for (unsigned i = 0; i < c->numAttrs; ++i) {
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION) cluster = c->attrs[i].value.clusterDim.x;
+    if (c->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION) dependent = 1;
+  }
+  return LOG("{\"launch\": \"%s\", \"grid\": [%u, %u, %u], \"block\": [%u, %u, %u], \"shared\": %u, \"cluster\": %u, "
+             "\"dependent\": %u, \"stream\": %zu, \"arguments\": [%lld, %d]}\n",
+             (const char*)function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
+             c->sharedMemBytes, cluster, dependent, (size_t)c->hStream, *(long long*)arguments[0], *(int*)arguments[1]);
+}
+}

@@ -1,0 +1,3 @@
+"""Defaults that the command line shows without importing the search."""
+
+DEFAULT_TRIALS = 96

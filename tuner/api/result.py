@@ -1,0 +1,17 @@
+"""What tuning found for one workload."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from tuner.plan import Schedule
+from tuner.workload import Gemm
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    gemm: Gemm
+    gpu: str  # the card's name
+    status: Literal["measured", "predicted", "unsupported", "failed"]
+    time_us: float | None = None  # only if measured
+    schedule: Schedule | None = None
+    reason: str = ""  # why it is unsupported, or failed

@@ -1,0 +1,142 @@
+"""One run over a list of workloads."""
+
+import math
+import signal
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tuner.api.machine import Machine
+from tuner.api.result import Result
+from tuner.database import Database, Record, Status
+from tuner.errors import CudaError, InputError
+from tuner.jobs import Jobs
+from tuner.measure.referee import bytes_needed
+from tuner.measure.worker import WorkerDiedError, WorkerTimeoutError
+from tuner.rules.families import unsupported
+from tuner.rules.family import Family
+from tuner.search.budget import Budget
+from tuner.search.ledger import Ledger
+from tuner.search.shape import ShapeSearch
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+USABLE_MEMORY_SHARE = 0.95
+
+
+@dataclass(frozen=True)
+class Settings:
+    families: Sequence[Family]
+    trials: int
+    budget_s: float | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.trials, int) or self.trials < 0:
+            raise InputError(f"trials must be a whole number, 0 or more, not {self.trials!r}")
+        if not isinstance(self.seed, int):
+            raise InputError(f"seed must be a whole number, not {self.seed!r}")
+        budget = self.budget_s
+        if budget is not None and not (isinstance(budget, int | float) and 0 < budget <= math.inf):
+            raise InputError(f"budget must be a positive number of seconds, not {budget!r}")
+
+
+class Listener:
+    """Hears how a run goes. This one ignores it."""
+
+    def progressed(self, gemm: Gemm, measured: int, best_us: float | None) -> None:
+        """A shape has started, or some of its trials have ended."""
+
+    def finished(self, result: Result) -> None:
+        """A shape has its result."""
+
+
+class Run:
+    def __init__(self, machine: Machine, settings: Settings, listener: Listener) -> None:
+        self.machine, self.settings = machine, settings
+        self.budget = Budget(settings.budget_s)
+        self.measures = not machine.absence and settings.trials > 0
+        self._listener = listener
+
+    def tune(self, gemms: Sequence[Gemm], database: Database, jobs: Jobs) -> list[Result]:
+        """A result for each workload. Ctrl-C sets `budget.interrupted`, and the rest are not tuned."""
+        refusals = [self._refusal(gemm) for gemm in gemms]
+        shapes_left, results = refusals.count(""), []
+        with _stopping_on_interrupt(self.budget):
+            for gemm, refusal in zip(gemms, refusals, strict=True):
+                if refusal:
+                    result = Result(
+                        gemm=gemm, gpu=self.machine.gpu.name, status="unsupported", reason=refusal
+                    )
+                else:
+                    self.budget.start_shape(shapes_left)
+                    shapes_left -= 1
+                    result = self._tune_shape(gemm, database, jobs)
+                results.append(result)
+                self._listener.finished(result)
+        return results
+
+    def _refusal(self, gemm: Gemm) -> str:
+        gpu = self.machine.gpu
+        if reasons := unsupported(gemm, gpu, self.settings.families):
+            return "; ".join(reasons)
+        needed = bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved
+        if needed > USABLE_MEMORY_SHARE * gpu.memory_bytes:
+            return (
+                f"needs {needed / 2**30:.0f} GiB of memory, and {gpu.name} has {gpu.memory_bytes / 2**30:.0f}"
+            )
+        return ""
+
+    def _tune_shape(self, gemm: Gemm, database: Database, jobs: Jobs) -> Result:
+        space = Space(gemm, self.machine.gpu, self.settings.families)
+        ledger = Ledger(database, space, self.machine.environments())
+        search = ShapeSearch(space, ledger, jobs, self.budget, self.settings.seed)
+
+        def progressed() -> None:
+            self._listener.progressed(gemm, ledger.measured, min(ledger.times_us().values(), default=None))
+
+        progressed()
+        try:
+            record = search.measure(self.settings.trials, progressed) if self.measures else search.predict()
+        except (CudaError, WorkerDiedError, WorkerTimeoutError) as error:
+            return self._failed(gemm, f"the card could not be set up for it: {error}")
+        if record is not None:
+            return _result_of(gemm, record)
+        if self.budget.interrupted:
+            return self._failed(gemm, "interrupted before it had a record")
+        if not self.budget.run_left_s:
+            return self._failed(gemm, "the budget ran out before it had a record")
+        return self._failed(gemm, ledger.explain_failures())
+
+    def _failed(self, gemm: Gemm, reason: str) -> Result:
+        return Result(gemm=gemm, gpu=self.machine.gpu.name, status="failed", reason=reason)
+
+
+def _result_of(gemm: Gemm, record: Record) -> Result:
+    return Result(
+        gemm=gemm,
+        gpu=record.gpu.name,
+        status="measured" if record.status is Status.MEASURED else "predicted",
+        time_us=record.time_us,
+        schedule=record.schedule,
+    )
+
+
+@contextmanager
+def _stopping_on_interrupt(budget: Budget) -> Iterator[None]:
+    """The first Ctrl-C lets the shape in hand have its final. The second raises KeyboardInterrupt."""
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+
+    def stop(*_: object) -> None:
+        budget.interrupt()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, stop)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,0 +1,45 @@
+"""Looks at what a database holds."""
+
+import os
+import shlex
+from collections import Counter
+from typing import Literal
+
+from tuner.api.machine import Machine, find_machine
+from tuner.database import Database, Record, best_records
+from tuner.errors import MissingRecordError
+from tuner.hardware import names_card
+from tuner.rules.families import family_of
+from tuner.workload import Gemm
+
+
+def is_stale(record: Record, machine: Machine) -> bool:
+    """Whether today's tools would build or time it differently. Drivers are compared only on its own card."""
+    here = machine.driver and record.environment.driver and record.gpu.key == machine.gpu.key
+    driver = machine.driver if here else record.environment.driver
+    return record.environment != Machine(record.gpu, driver).environments().get(record.schedule.rule)
+
+
+def best_record(db: str | os.PathLike[str], gemm: Gemm, target: str | None) -> tuple[Record, Counter[str]]:
+    """The record for `target`, else for the card here, else for any; and its trials, counted by outcome."""
+    machine = find_machine(target)
+    with Database(db) as database:
+        records = best_records(database.records(gemm))
+        if target is not None:
+            records = [record for record in records if names_card(target, record.gpu)]
+        if not records:
+            flag = "" if target is None else f" --target {target}"
+            command = f"tune-gemm {gemm.arguments}{flag} --db {shlex.quote(os.fspath(db))}"
+            raise MissingRecordError(f"{db} has no record for {gemm}. Tune it with: {command}")
+        record = min(records, key=lambda r: (not (machine.driver and r.gpu.key == machine.gpu.key), r.rank))
+        return record, Counter(str(trial.outcome) for trial in database.trials(gemm, record.gpu))
+
+
+def code_of(record: Record, form: Literal["cuda", "tir", "trace"]) -> str:
+    """Generated afresh from the record's decisions."""
+    from tuner.compiler.build import source_of
+
+    family, arguments = family_of(record.schedule), (record.gemm, record.schedule, record.gpu)
+    if form == "cuda":
+        return source_of(*arguments).cuda
+    return str(family.program(*arguments).module.script() if form == "tir" else family.trace(*arguments))

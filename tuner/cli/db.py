@@ -1,0 +1,56 @@
+"""`tuner db`."""
+
+import sys
+from pathlib import Path
+
+import typer
+
+from tuner.cli import output
+from tuner.cli.options import Db, Json
+from tuner.database import DEFAULT_PATH, Database, best_records
+from tuner.database.jsonl import json_lines
+
+app = typer.Typer(help="Look into a database.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_records(db: Db = Path(DEFAULT_PATH), as_json: Json = False) -> None:
+    """List the record that is served for each shape and card."""
+    from tuner.api.machine import find_machine
+    from tuner.api.stored import is_stale
+
+    with Database(db) as database:
+        records = best_records(database.records())
+    machine, rows = find_machine(None), []
+    for record in records:
+        stale = is_stale(record, machine)
+        if as_json:
+            fields = {
+                "status": record.status,
+                "time_us": record.time_us,
+                "gpu": record.gpu.name,
+                "stale": stale,
+            }
+            output.print_json(record.gemm, record.schedule, **fields)
+        status = f"{record.status}{', stale' if stale else ''}"
+        speed = output.speed_cells(record.gemm, record.gpu, record.time_us)
+        rows.append(
+            [
+                *output.shape_cells(record.gemm),
+                record.gpu.name,
+                status,
+                *speed,
+                output.describe(record.schedule),
+            ]
+        )
+    if not as_json:
+        output.print_table(
+            [*output.SHAPE_HEADINGS, "card", "status", *output.SPEED_HEADINGS, "schedule"], rows
+        )
+
+
+@app.command()
+def export(db: Db = Path(DEFAULT_PATH)) -> None:
+    """Print every trial and record as JSON Lines, without the binaries."""
+    with Database(db) as database:
+        sys.stdout.writelines(json_lines(database))

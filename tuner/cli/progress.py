@@ -1,0 +1,48 @@
+"""A run's progress on stderr: a bar on a terminal, and a line a shape anywhere."""
+
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from tuner.api.result import Result
+from tuner.api.run import Listener
+from tuner.workload import Gemm
+
+
+class ProgressBar(Listener):
+    def __init__(self, shapes: int, trials: int) -> None:
+        self._shapes, self._trials, self._done = shapes, trials, 0
+        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+        self._bar = Progress(
+            *columns,
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            disable=not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("starting", total=shapes)
+        self._started = time.monotonic()
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def progressed(self, gemm: Gemm, measured: int, best_us: float | None) -> None:
+        text = f"{self._done + 1}/{self._shapes} {gemm}"
+        if best_us is not None:
+            text += f": {measured}/{self._trials} trials, best {best_us:.2f} µs"
+        share = min(measured / max(self._trials, 1), 0.99)
+        self._bar.update(self._task, description=text, completed=self._done + share)
+
+    def finished(self, result: Result) -> None:
+        self._done += 1
+        seconds, self._started = time.monotonic() - self._started, time.monotonic()
+        outcome = result.status if result.time_us is None else f"{result.time_us:.2f} µs"
+        self._console.print(f"[{self._done}/{self._shapes}] {result.gemm}: {outcome} ({seconds:.1f} s)")

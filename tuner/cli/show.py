@@ -1,0 +1,58 @@
+"""`tuner show`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tuner.cli import output
+from tuner.cli.options import TARGET_NAMES, Db, with_column_flags
+from tuner.database import DEFAULT_PATH
+from tuner.shapes import parse_size
+from tuner.workload import Gemm
+
+
+@with_column_flags
+def show(
+    size: Annotated[str, typer.Argument(metavar="MxNxK", show_default=False)],
+    db: Db = Path(DEFAULT_PATH),
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{TARGET_NAMES}. Default: the GPU present, else any.")
+    ] = None,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Print its CUDA source.")] = False,
+    tir: Annotated[bool, typer.Option("--tir", help="Print its tiled program.")] = False,
+    trace: Annotated[bool, typer.Option("--trace", help="Print its MetaSchedule trace.")] = False,
+    *,
+    columns: dict[str, Any],
+) -> None:
+    """Print the best record for a shape, or its code."""
+    from tuner.api import stored
+    from tuner.api.machine import find_machine
+
+    record, outcomes = stored.best_record(db, Gemm(*parse_size(size), **columns), target)
+    stale = stored.is_stale(record, find_machine(target))
+    forms: dict[Any, bool] = {"cuda": cuda, "tir": tir, "trace": trace}
+    if any(forms.values()):
+        if stale:
+            output.note("The record is stale, so this code may differ from its binary's.")
+        for form in filter(forms.get, forms):
+            print(stored.code_of(record, form))
+        return
+    lines = {
+        "shape": record.gemm,
+        "card": record.gpu.name,
+        "status": f"{record.status}{', stale' if stale else ''}",
+        **dict(
+            zip(
+                output.SPEED_HEADINGS,
+                output.speed_cells(record.gemm, record.gpu, record.time_us),
+                strict=True,
+            )
+        ),
+        "schedule": record.schedule,
+        "binary": f"{len(record.kernel.cubin)} bytes of {record.gpu.arch}, by {record.environment.toolchain}",
+        "needs": "; ".join(guard.needs for guard in record.kernel.plan.guards),
+        "trials": ", ".join(f"{count} {outcome}" for outcome, count in outcomes.most_common()) or "none",
+    }
+    for label, value in lines.items():
+        print(f"{label:<10}{value}")

@@ -1,0 +1,96 @@
+"""`tune-gemm`, which is also `tuner tune`."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tuner.api.defaults import DEFAULT_TRIALS
+from tuner.api.result import Result
+from tuner.cli import output
+from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
+from tuner.database import DEFAULT_PATH
+from tuner.hardware import Gpu
+from tuner.rules.families import families_named
+from tuner.shapes import read_shapes
+
+INTERRUPTED = 130
+
+
+@with_column_flags
+def tune(
+    sources: Sources = None,
+    db: Db = Path(DEFAULT_PATH),
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{TARGET_NAMES}. Default: the GPU present, else h100.")
+    ] = None,
+    trials: Annotated[
+        int,
+        typer.Option(metavar="N", help="The most candidates measured for a shape, earlier runs included."),
+    ] = DEFAULT_TRIALS,
+    budget: Annotated[
+        float | None, typer.Option(metavar="SECONDS", help="Wall time for the whole run.")
+    ] = None,
+    rules: Annotated[
+        str | None, typer.Option(metavar="mma|wgmma", help="One rule family. Default: both.")
+    ] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="Seeds the search.")] = 0,
+    as_json: Json = False,
+    *,
+    columns: dict[str, Any],
+) -> None:
+    """Tune each shape, and store the winners."""
+    gemms = read_shapes(sources or [], columns, output.note)
+    # XGBoost and the CUDA bindings take a second to import, which no other command needs.
+    from tuner.api.machine import find_machine
+    from tuner.api.run import Run, Settings
+    from tuner.api.tuning import tune_here
+    from tuner.cli.progress import ProgressBar
+
+    machine, bar = find_machine(target), ProgressBar(len(gemms), trials)
+    run = Run(machine, Settings(families_named(rules), trials, budget, seed), bar)
+    if run.measures:
+        output.note(f"Measuring on {machine.gpu.name}.")
+    else:
+        output.note(
+            f"Not measuring: {machine.absence or '--trials is 0'}. Predicting for {machine.gpu.name}."
+        )
+    with bar:
+        results = tune_here(run, gemms, db)
+    _print_results(results, machine.gpu, as_json)
+    _print_summary(results, db)
+    if run.budget.interrupted:
+        output.note("Interrupted. What was measured is kept, and the same command goes on from there.")
+        raise typer.Exit(INTERRUPTED)
+    raise typer.Exit(int(any(result.schedule is None for result in results)))
+
+
+def _print_results(results: list[Result], gpu: Gpu, as_json: bool) -> None:
+    if as_json:
+        for each in results:
+            fields = {"status": each.status, "time_us": each.time_us, "gpu": each.gpu, "reason": each.reason}
+            output.print_json(each.gemm, each.schedule, **fields)
+        return
+    rows = [
+        [
+            *output.shape_cells(each.gemm),
+            each.status,
+            *output.speed_cells(each.gemm, gpu, each.time_us),
+            each.reason if each.schedule is None else output.describe(each.schedule),
+        ]
+        for each in results
+    ]
+    output.print_table([*output.SHAPE_HEADINGS, "status", *output.SPEED_HEADINGS, "schedule"], rows)
+
+
+def _print_summary(results: list[Result], db: Path) -> None:
+    counts = Counter(result.status for result in results)
+    output.note(
+        f"{', '.join(f'{count} {status}' for status, count in counts.items())}. The database is {db}."
+    )
+    if counts["predicted"]:
+        output.note(
+            "A predicted kernel is compiled, but was never run, checked or timed. "
+            "Run this on the card to measure it."
+        )

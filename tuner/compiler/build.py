@@ -1,0 +1,30 @@
+"""A schedule → a kernel that is worth measuring."""
+
+from tuner.compiler.codegen import Source, generate
+from tuner.compiler.nvrtc import compile_cuda
+from tuner.database import Failure, Outcome
+from tuner.errors import BuildError
+from tuner.hardware import Gpu
+from tuner.plan import Kernel, Schedule
+from tuner.rules.families import family_of
+from tuner.workload import Gemm
+
+
+def source_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Source:
+    family = family_of(schedule)
+    if reasons := list(family.violations(gemm, schedule, gpu)):
+        raise BuildError(f"{schedule} is illegal for {gemm}: {'; '.join(reasons)}")
+    return generate(family.program(gemm, schedule, gpu), gpu.arch)
+
+
+def build(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Kernel | Failure:
+    try:
+        source = source_of(gemm, schedule, gpu)
+        binary = compile_cuda(source.cuda, gpu.arch)
+    except Exception as error:  # TVM raises plain RuntimeError, ValueError and more
+        return Failure(Outcome.BUILD_FAILED, f"{type(error).__name__}: {str(error)[-1000:]}")
+    if binary.spilled_bytes:
+        return Failure(Outcome.REJECTED, f"keeps {binary.spilled_bytes} bytes of a thread in local memory")
+    if binary.slowdowns:
+        return Failure(Outcome.REJECTED, binary.slowdowns[0])
+    return Kernel(binary.cubin, source.plan)

@@ -1,0 +1,11 @@
+"""Names the tools that turn a schedule into a cubin, without importing TVM."""
+
+import functools
+from importlib import metadata
+
+from tuner.compiler import nvrtc
+
+
+@functools.cache
+def toolchain() -> str:
+    return f"tvm {metadata.version('apache-tvm')}, nvrtc {nvrtc.version()}"

@@ -1,0 +1,87 @@
+"""What a database holds, as plain values."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tuner.hardware import Gpu
+from tuner.plan import Kernel, Schedule
+from tuner.workload import Gemm
+
+
+class Outcome(StrEnum):
+    TIMED = "timed"
+    BUILD_FAILED = "build_failed"
+    REJECTED = "rejected"  # it compiled, but spills or has its wgmma serialised
+    LAUNCH_FAILED = "launch_failed"
+    WRONG_RESULT = "wrong_result"
+    OUT_OF_BOUNDS = "out_of_bounds"
+    FAULT = "fault"
+    HANG = "hang"
+    IMPOSSIBLE_TIME = "impossible_time"
+
+    @property
+    def reached_gpu(self) -> bool:
+        return self not in (Outcome.BUILD_FAILED, Outcome.REJECTED)
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    detail: str
+
+
+class Status(StrEnum):
+    MEASURED = "measured"
+    PREDICTED = "predicted"  # compiled, but never run or checked
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a trial's result depends on besides the workload, the schedule and the card."""
+
+    toolchain: str
+    generator: int  # the rule family's version
+    stopwatch: int
+    driver: str  # empty without a GPU
+
+
+@dataclass(frozen=True)
+class Trial:
+    gemm: Gemm
+    gpu: Gpu
+    schedule: Schedule
+    environment: Environment
+    outcome: Outcome
+    time_us: float | None = None
+    detail: str = ""
+    rules: tuple[str, ...] = ()  # the families that its search drew from
+
+
+@dataclass(frozen=True)
+class Record:
+    """The best schedule of one rule family for a workload and a card, with its binary."""
+
+    gemm: Gemm
+    gpu: Gpu
+    schedule: Schedule
+    environment: Environment
+    status: Status
+    kernel: Kernel
+    time_us: float | None = None  # from the final; None if predicted
+    trials: int = 0  # the family's current timed trials, from which it was chosen
+
+    @property
+    def rank(self) -> tuple[bool, float]:
+        """Among the records of a workload and a card, the lowest is served."""
+        return self.status is Status.PREDICTED, self.time_us or 0.0
+
+
+def best_records(records: Iterable[Record]) -> list[Record]:
+    """The record that is served for each workload and card, in the order of their first appearance."""
+    best: dict[tuple[Gemm, str], Record] = {}
+    for record in records:
+        key = record.gemm, record.gpu.key
+        if key not in best or record.rank < best[key].rank:
+            best[key] = record
+    return list(best.values())

@@ -1,0 +1,82 @@
+"""The file format, and how a file is opened. `docs/database.md` describes both."""
+
+import sqlite3
+from pathlib import Path
+
+from tuner.errors import DatabaseError
+
+APPLICATION_ID = int.from_bytes(b"GEMM")
+FORMAT_VERSION = 1
+BUSY_TIMEOUT_S = 60
+
+_CONTEXT = """
+    workload INTEGER NOT NULL REFERENCES workloads,
+    gpu INTEGER NOT NULL REFERENCES gpus,
+    environment INTEGER NOT NULL REFERENCES environments,
+    schedule TEXT NOT NULL,
+    created TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))
+"""
+_STATEMENTS = (
+    "CREATE TABLE workloads (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
+    "CREATE TABLE gpus (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, description TEXT NOT NULL)",
+    "CREATE TABLE environments (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
+    "CREATE TABLE binaries (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, cubin BLOB NOT NULL)",
+    f"""CREATE TABLE trials (
+        id INTEGER PRIMARY KEY, {_CONTEXT}, outcome TEXT NOT NULL, time_us REAL, detail TEXT NOT NULL,
+        rules TEXT NOT NULL
+    )""",
+    "CREATE INDEX trials_by_workload ON trials (workload, gpu)",
+    f"""CREATE TABLE records (
+        id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
+        binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL
+    )""",
+    "CREATE INDEX records_by_workload ON records (workload, gpu)",
+    f"PRAGMA application_id = {APPLICATION_ID}",
+    f"PRAGMA user_version = {FORMAT_VERSION}",
+)
+
+
+def connect(path: Path, create: bool) -> sqlite3.Connection:
+    """Opens a database of ours. Any other file is refused, and left as it is."""
+    if path.is_dir():
+        raise DatabaseError(f"{path} is a directory, not a database")
+    if create:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    elif not path.exists():
+        raise DatabaseError(f"there is no database at {path}; make one with: tune-gemm SHAPES --db {path}")
+    # `rw` falls back to reading where the file is write-protected, and unlike `ro` it can roll back what a
+    # killed writer left. The rollback journal, unlike WAL, needs no writable folder for reading.
+    address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
+    connection = sqlite3.connect(address, uri=True, timeout=BUSY_TIMEOUT_S, isolation_level=None)
+    try:
+        if create:
+            _create_if_blank(connection)
+        _check_format(connection, path)
+    except BaseException:
+        connection.close()
+        raise
+    connection.row_factory = sqlite3.Row
+    return connection
+
+
+def _pragma(connection: sqlite3.Connection, name: str) -> int:
+    return connection.execute(f"PRAGMA {name}").fetchone()[0]
+
+
+def _create_if_blank(connection: sqlite3.Connection) -> None:
+    if _pragma(connection, "page_count"):
+        return
+    with connection:
+        connection.execute("BEGIN IMMEDIATE")
+        if not _pragma(connection, "schema_version"):  # another process may have come first
+            for statement in _STATEMENTS:
+                connection.execute(statement)
+
+
+def _check_format(connection: sqlite3.Connection, path: Path) -> None:
+    if _pragma(connection, "application_id") != APPLICATION_ID:
+        raise DatabaseError(f"{path} is not a tuner database")
+    if (version := _pragma(connection, "user_version")) > FORMAT_VERSION:
+        raise DatabaseError(
+            f"{path} has format {version}, and this release reads {FORMAT_VERSION}: upgrade tuner"
+        )

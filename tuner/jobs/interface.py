@@ -1,0 +1,23 @@
+"""What a search needs of the machines that work for it."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+from tuner.database import Failure
+from tuner.plan import Kernel, Schedule
+from tuner.workload import Gemm
+
+
+class Jobs(Protocol):
+    """All for one kind of card. A candidate's failure is a result; a future raises only for other causes."""
+
+    build_slots: int  # how many builds run at once
+
+    def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]: ...
+
+    def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
+        """The exact gate, then a short timing, in microseconds."""
+
+    def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> Future[list[float | Failure]]:
+        """Every check, then an interleaved timing of about `seconds` on one card."""

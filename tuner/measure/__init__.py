@@ -1,0 +1,1 @@
+"""The correctness gate, the stopwatch, and the process that they run in."""

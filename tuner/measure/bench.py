@@ -1,0 +1,68 @@
+"""What runs inside the measuring process: one card, set up for one workload at a time."""
+
+import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+from tuner.database import Failure, Outcome
+from tuner.errors import CudaError
+from tuner.measure.contender import Contender, KernelContender
+from tuner.measure.data import Data
+from tuner.measure.driver import Device
+from tuner.measure.gate import Gate
+from tuner.measure.harness import Harness
+from tuner.measure.stopwatch import Stopwatch
+from tuner.plan import Kernel
+from tuner.runtime.devices import gpu_at
+from tuner.workload import Gemm
+
+_Result = TypeVar("_Result")
+
+
+class Bench:
+    """A CudaError that escapes means that the context is lost, and the process must be replaced."""
+
+    def __init__(self, ordinal: int) -> None:
+        self._gpu = gpu_at(ordinal)
+        self._harness = Harness(Device(ordinal), self._gpu)
+        self._memory = ExitStack()
+        self._gemm: Gemm | None = None
+
+    def prepare(self, gemm: Gemm, data: Data) -> None:
+        """The slow part, kept apart so that a candidate's time limit can be short."""
+        if gemm != self._gemm:
+            self._memory.close()
+            self._gemm = None
+            self._gate = Gate(self._harness, gemm, self._memory)
+            self._stopwatch = Stopwatch(self._harness, gemm, self._memory)
+            self._gemm = gemm
+        self._gate.use(data)
+
+    def check(self, kernel: Kernel, data: Data, runs: int) -> Failure | None:
+        return self._with_loaded(kernel, lambda contender: self._gate.check(contender, data, runs))
+
+    def measure(self, kernel: Kernel) -> float | Failure:
+        return self._with_loaded(
+            kernel,
+            lambda contender: self._gate.check(contender, Data.EXACT) or self._stopwatch.quick_us(contender),
+        )
+
+    def race(self, kernels: list[Kernel], seconds: float) -> list[float]:
+        with ExitStack() as owner:
+            contenders = [self._load(kernel, owner) for kernel in kernels]
+            return [statistics.median(samples) for samples in self._stopwatch.race(contenders, seconds)]
+
+    def _load(self, kernel: Kernel, owner: ExitStack) -> Contender:
+        assert self._gemm is not None, "`prepare` comes first"
+        return KernelContender(kernel, self._gemm, self._gpu, self._harness.device, owner)
+
+    def _with_loaded(self, kernel: Kernel, use: Callable[[Contender], _Result]) -> _Result | Failure:
+        owner = ExitStack()
+        try:
+            contender = self._load(kernel, owner)
+        except CudaError as error:
+            return Failure(Outcome.LAUNCH_FAILED, str(error))
+        result = use(contender)
+        owner.close()  # not after a fault, when unloading would fail too and hide the cause
+        return result

@@ -1,0 +1,16 @@
+"""The least time that a card needs for a workload."""
+
+from tuner.hardware import Gpu
+from tuner.workload import DTYPE_BITS, Gemm
+
+# Rotation leaves a little of each input in the L2, so a real time can dip under the memory floor.
+IMPOSSIBLE_SHARE = 0.8
+
+
+def math_floor_us(gemm: Gemm, gpu: Gpu) -> float:
+    return gpu.math_us(gemm.flops, DTYPE_BITS[gemm.dtype])
+
+
+def floor_us(gemm: Gemm, gpu: Gpu) -> float:
+    """The tensor cores at the highest clock, or each matrix crossing the memory bus once: the slower."""
+    return max(math_floor_us(gemm, gpu), gpu.memory_us(gemm.bytes_moved))

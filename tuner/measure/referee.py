@@ -1,0 +1,81 @@
+"""Measures kernels from outside the measuring process, and turns its faults and hangs into failures."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tuner.database import Failure, Outcome
+from tuner.errors import CudaError
+from tuner.hardware import Gpu
+from tuner.measure.data import Data
+from tuner.measure.floor import IMPOSSIBLE_SHARE, floor_us
+from tuner.measure.gate import Gate
+from tuner.measure.rotation import Rotation
+from tuner.measure.worker import Worker, WorkerDiedError, WorkerTimeoutError
+from tuner.plan import Kernel
+from tuner.workload import Gemm
+
+HANG_S = 5.0
+HANG_FLOORS = 3000  # a candidate is launched about ten times, and a poor one is a hundred times the floor
+FINAL_RUNS = {Data.EXACT: 8, Data.SIGNED: 3, Data.POSITIVE: 1}
+
+
+def bytes_needed(gemm: Gemm, gpu: Gpu) -> int:
+    """The device memory that checking and timing a workload takes."""
+    return Gate.bytes_needed(gemm) + Rotation(gemm, gpu).bytes_needed
+
+
+class Referee:
+    def __init__(self, worker: Worker, gpu: Gpu) -> None:
+        """`worker` serves a `Bench`."""
+        self._worker, self._gpu = worker, gpu
+
+    def measure(self, gemm: Gemm, kernel: Kernel) -> float | Failure:
+        """The exact gate, then a short timing."""
+        return self._plausible(gemm, self._ask(gemm, Data.EXACT, "measure", kernel))
+
+    def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> list[float | Failure]:
+        """Every check on each kernel, then a race of about `seconds` between those that pass."""
+        results: dict[int, float | Failure] = {}
+        for data, runs in FINAL_RUNS.items():
+            for index, kernel in enumerate(kernels):
+                if index not in results and (failure := self._ask(gemm, data, "check", kernel, data, runs)):
+                    results[index] = failure
+        sound = [index for index in range(len(kernels)) if index not in results]
+        if sound:
+            results.update(
+                zip(sound, self._race(gemm, [kernels[index] for index in sound], seconds), strict=True)
+            )
+        return [self._plausible(gemm, results[index]) for index in range(len(kernels))]
+
+    def _race(self, gemm: Gemm, kernels: list[Kernel], seconds: float) -> list[float | Failure]:
+        times = self._ask(gemm, Data.POSITIVE, "race", kernels, seconds, patience=1 + len(kernels))
+        if not isinstance(times, Failure):
+            return times
+        if len(kernels) == 1:
+            return [times]
+        # A race cannot tell whose fault it was, so each runs alone.
+        return [self._race(gemm, [kernel], seconds)[0] for kernel in kernels]
+
+    def _ask(self, gemm: Gemm, data: Data, method: str, *arguments: object, patience: int = 1) -> Any:
+        # A failure here is the workload's or the card's, so it is raised rather than blamed on a kernel.
+        # The limit allows for cards whose float64 runs at 0.1 TFLOP/s.
+        self._worker.call("prepare", gemm, data, timeout_s=120 + gemm.flops / 1e11 + gemm.k / 1e6)
+        timeout_s = patience * (HANG_S + (HANG_FLOORS * floor_us(gemm, self._gpu) + gemm.k) / 1e6)
+        try:
+            result = self._worker.call(method, *arguments, timeout_s=timeout_s)
+        except WorkerTimeoutError as error:
+            return Failure(Outcome.HANG, str(error))
+        except (WorkerDiedError, CudaError) as error:
+            result = Failure(Outcome.FAULT, str(error))
+        # After a stray write or a refused launch, neither the buffers nor the context can be trusted.
+        if isinstance(result, Failure) and result.outcome is not Outcome.WRONG_RESULT:
+            self._worker.replace()
+        return result
+
+    def _plausible(self, gemm: Gemm, result: float | Failure) -> float | Failure:
+        floor = floor_us(gemm, self._gpu)
+        if isinstance(result, Failure) or result >= IMPOSSIBLE_SHARE * floor:
+            return result
+        return Failure(
+            Outcome.IMPOSSIBLE_TIME, f"{result:.3g} µs is under the card's floor of {floor:.3g} µs"
+        )

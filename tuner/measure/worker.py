@@ -1,0 +1,144 @@
+"""An object in a process of its own, which is replaced when it dies or hangs."""
+
+import importlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from multiprocessing.connection import Connection, Pipe
+from typing import Any
+
+from tuner.errors import TunerError
+
+START_TIMEOUT_S = 180.0
+_LOG_TAIL_BYTES = 600
+# Not `multiprocessing`: its spawn runs the user's script again, and a fork would inherit CUDA's state.
+_BOOT = "import sys; sys.path[:] = sys.argv[3:]; from tuner.measure.worker import serve; serve()"
+
+
+class WorkerError(TunerError):
+    """The process could not start, or an error that is not ours escaped from it."""
+
+
+class WorkerDiedError(TunerError):
+    pass
+
+
+class WorkerTimeoutError(TunerError):
+    pass
+
+
+class Worker:
+    """Calls methods of `target(*arguments)`, where `target` is `module:name`, from one thread at a time."""
+
+    def __init__(self, target: str, *arguments: object) -> None:
+        self._recipe = target, arguments
+        self._child: _Child | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def call(self, method: str, *arguments: object, timeout_s: float) -> Any:
+        child = self._child or self._start()
+        try:
+            return child.exchange((method, arguments), timeout_s)
+        except (WorkerDiedError, WorkerTimeoutError):
+            self.replace()
+            raise
+
+    def replace(self) -> None:
+        """Ends the process. The next call starts another."""
+        child, self._child = self._child, None
+        if child is not None:
+            child.discard()
+
+    def interrupt(self) -> None:
+        """From any thread: makes the call in progress fail at once, and every later one."""
+        with self._lock:
+            self._closed = True
+            if (child := self._child) is not None:
+                child.process.kill()
+
+    def _start(self) -> "_Child":
+        with self._lock:
+            if self._closed:
+                raise WorkerError("the worker is closed")
+            child = self._child = _Child()
+        try:
+            child.exchange(self._recipe, START_TIMEOUT_S)
+        except TunerError as error:
+            self.replace()
+            raise WorkerError(f"cannot start a worker process: {error}") from error
+        return child
+
+
+class _Child:
+    def __init__(self) -> None:
+        self._connection, theirs = Pipe()
+        self._lifeline, their_lifeline = Pipe()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        descriptors = theirs.fileno(), their_lifeline.fileno()
+        with theirs, their_lifeline:
+            self.process = subprocess.Popen(
+                [sys.executable, "-c", _BOOT, *map(str, descriptors), *sys.path],
+                pass_fds=descriptors,
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                start_new_session=True,  # Ctrl-C is for the parent, which still has results to collect
+            )
+
+    def exchange(self, request: object, timeout_s: float) -> Any:
+        try:
+            self._connection.send(request)
+            if not self._connection.poll(timeout_s):
+                raise WorkerTimeoutError(f"no answer in {timeout_s:.3g} s")
+            error, result = self._connection.recv()
+        except (EOFError, OSError) as broken:
+            raise WorkerDiedError(self._cause_of_death()) from broken
+        if error is not None:
+            raise error
+        return result
+
+    def discard(self) -> None:
+        self.process.kill()
+        self.process.wait()
+        for resource in (self._connection, self._lifeline, self._log):
+            resource.close()
+
+    def _cause_of_death(self) -> str:
+        status = self.process.wait()
+        cause = (
+            f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        )
+        self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
+        return f"the process {cause}. {self._log.read().decode(errors='replace')}".strip()
+
+
+def serve() -> None:
+    """The child's main function."""
+    connection, lifeline = (Connection(int(descriptor)) for descriptor in sys.argv[1:3])
+    threading.Thread(target=_exit_with_parent, args=(lifeline,), daemon=True).start()
+    served = None
+    while True:
+        name, arguments = connection.recv()
+        try:
+            if served is None:
+                module, _, target = name.partition(":")
+                served, result = getattr(importlib.import_module(module), target)(*arguments), None
+            else:
+                result = getattr(served, name)(*arguments)
+        except TunerError as error:
+            connection.send((error, None))
+        except Exception:
+            connection.send((WorkerError(traceback.format_exc()), None))
+        else:
+            connection.send((None, result))
+
+
+def _exit_with_parent(lifeline: Connection) -> None:
+    """Nothing is ever sent, so this wakes only when the parent is gone, even in the middle of a call."""
+    lifeline.poll(None)
+    os._exit(1)

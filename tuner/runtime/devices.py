@@ -1,0 +1,78 @@
+"""Asks the driver what cards there are. It opens no context, and needs no package."""
+
+import ctypes
+import functools
+
+from tuner.errors import CudaError
+from tuner.hardware import ARCHITECTURES, Gpu
+
+OLDEST_CUDA = 13000  # the cubins come from NVRTC 13.0
+
+# CUdevice_attribute
+_CLOCK_KHZ, _MULTIPROCESSORS, _MEMORY_CLOCK_KHZ, _BUS_BITS, _L2_BYTES, _MAJOR, _MINOR = (
+    13,
+    16,
+    36,
+    37,
+    38,
+    75,
+    76,
+)
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise CudaError("no NVIDIA driver is installed") from error
+
+
+def _call(name: str, *arguments: object) -> None:
+    if status := getattr(_driver(), name)(*arguments):
+        text = ctypes.c_char_p(b"an unknown error")
+        _driver().cuGetErrorString(status, ctypes.byref(text))
+        raise CudaError(f"the NVIDIA driver says: {(text.value or b'').decode()} (error {status} in {name})")
+
+
+def _integer(name: str, *arguments: object) -> int:
+    result = ctypes.c_int()
+    _call(name, ctypes.byref(result), *arguments)
+    return result.value
+
+
+def driver_version() -> str:
+    """The newest CUDA that the driver runs."""
+    version = _integer("cuDriverGetVersion")
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+@functools.cache
+def gpu_at(ordinal: int) -> Gpu:
+    """Raises CudaError, with the cause, unless our kernels can run on that device."""
+    _call("cuInit", 0)
+    if _integer("cuDriverGetVersion") < OLDEST_CUDA:
+        raise CudaError(
+            f"the NVIDIA driver runs CUDA {driver_version()}; 13.0 is needed (driver 580 or later)"
+        )
+    device = _integer("cuDeviceGet", ordinal)
+    name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
+    _call("cuDeviceGetName", name, len(name), device)
+    _call("cuDeviceTotalMem_v2", ctypes.byref(memory), device)
+
+    def attribute(which: int) -> int:
+        return _integer("cuDeviceGetAttribute", which, device)
+
+    capability = f"sm_{attribute(_MAJOR)}{attribute(_MINOR)}"
+    arch = next((arch for arch in ARCHITECTURES if arch.removesuffix("a") == capability), None)
+    if arch is None:
+        raise CudaError(f"{name.value.decode()} is {capability}; tuner supports {', '.join(ARCHITECTURES)}")
+    return Gpu(
+        name=name.value.decode(),
+        arch=arch,
+        multiprocessors=attribute(_MULTIPROCESSORS),
+        clock_mhz=attribute(_CLOCK_KHZ) // 1000,
+        l2_bytes=attribute(_L2_BYTES),
+        memory_bytes=memory.value,
+        memory_gb_per_s=round(2 * attribute(_MEMORY_CLOCK_KHZ) * attribute(_BUS_BITS) / 8e6),
+    )

@@ -1,0 +1,1 @@
+"""Features, the cost model, evolution, and sharing out the budget."""

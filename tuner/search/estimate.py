@@ -1,0 +1,104 @@
+"""An analytic time for a schedule. It ranks until there are measurements, and is a feature afterwards.
+
+The constants are round figures for Ampere and Hopper. The model learns what they get wrong.
+"""
+
+from typing import NamedTuple
+
+from tuner.hardware import Gpu
+from tuner.plan import ceil_div
+from tuner.rules.family import Footprint
+from tuner.workload import Gemm, byte_width
+
+LOADED_CLOCK_SHARE = 0.88  # of the boost clock, under matrix work
+STEP_OVERHEAD_CYCLES = 24
+INBOUND_BYTES_PER_CLOCK = 48  # into one multiprocessor
+OUTBOUND_BYTES_PER_CLOCK = 32
+L2_BYTES_PER_CLOCK = 26  # for each multiprocessor, when all read
+L2_USABLE_SHARE = 0.5
+MEMORY_USABLE_SHARE = 0.9
+LOAD_LATENCY_US = 0.7
+LAUNCH_US = 1.8
+DEPENDENT_LAUNCH_GAIN_US = 0.3
+CLUSTER_US = 0.4
+OVERLAP_NORM = 10  # limits that are close to one another add up a little
+
+
+class Estimate(NamedTuple):
+    waves: int  # tiles on the busiest multiprocessor
+    steps: int  # along k, for one tile
+    resident_blocks: int
+    busy_share: float  # of the multiprocessors, over all waves
+    useful_share: float  # of the products, the rest being padding
+    math_us: float
+    inbound_us: float
+    l2_us: float
+    memory_us: float
+    latency_us: float
+    epilogue_us: float
+    launch_us: float  # with the part of the first step that nothing overlaps
+
+    @property
+    def time_us(self) -> float:
+        limits = self.math_us, self.inbound_us, self.l2_us, self.memory_us, self.latency_us
+        return (
+            sum(limit**OVERLAP_NORM for limit in limits) ** (1 / OVERLAP_NORM)
+            + self.epilogue_us
+            + self.launch_us
+        )
+
+
+def estimate(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
+    rows = ceil_div(gemm.m, shape.tile_m * shape.cluster_m) * shape.cluster_m
+    columns = ceil_div(gemm.n, shape.tile_n * shape.cluster_n) * shape.cluster_n
+    blocks = rows * columns * shape.split_k
+    steps = ceil_div(gemm.k, shape.tile_k * shape.split_k)
+    waves = ceil_div(blocks, gpu.multiprocessors)
+    resident = max(gpu.resident_blocks(shape.threads, shape.shared_bytes, shape.registers), 1)
+    together = 1 if shape.persistent else min(resident, waves)
+    clock = gpu.clock_mhz * LOADED_CLOCK_SHARE
+
+    height, width = min(shape.tile_m, gemm.m), min(shape.tile_n, gemm.n)
+    line_bytes = steps * shape.tile_k * byte_width(gemm.dtype)  # of one row of A, or one column of B
+    # A narrow cp.async takes as long as a full one, and TMA slows down on rows under its widest swizzle.
+    load_efficiency = min(shape.load_bytes / (64 if shape.persistent else 16), 1)
+    l2_bytes = blocks * line_bytes * (height / shape.cluster_n + width / shape.cluster_m)
+    partial_bytes = 4 * shape.split_k * gemm.m * gemm.n if shape.split_k > 1 else 0
+    out_bytes = height * width * (4 if partial_bytes else byte_width(gemm.out_dtype))
+    exposed_epilogues = 1 if shape.overlaps_epilogue else ceil_div(waves, together)
+    math_us = (shape.step_cycles + STEP_OVERHEAD_CYCLES) / clock
+    inbound_us = line_bytes / steps * (height + width / load_efficiency) / (INBOUND_BYTES_PER_CLOCK * clock)
+    # A stage is asked for, arrives, is multiplied, and is released during the next one's products.
+    stage_lap_us = LOAD_LATENCY_US + inbound_us + 1.5 * math_us
+    return Estimate(
+        waves=waves,
+        steps=steps,
+        resident_blocks=resident,
+        busy_share=blocks / (waves * gpu.multiprocessors),
+        useful_share=gemm.m * gemm.n * gemm.k / (blocks * steps * shape.tile_m * shape.tile_n * shape.tile_k),
+        math_us=waves * steps * math_us,
+        inbound_us=waves * steps * inbound_us,
+        l2_us=(l2_bytes + 2 * partial_bytes) / (L2_BYTES_PER_CLOCK * gpu.multiprocessors * clock),
+        memory_us=gpu.memory_us(_memory_bytes(gemm, shape, gpu)) / MEMORY_USABLE_SHARE,
+        latency_us=waves * steps * stage_lap_us / (shape.stages * together),
+        epilogue_us=exposed_epilogues * out_bytes / (OUTBOUND_BYTES_PER_CLOCK * clock),
+        launch_us=_launch_us(shape) + min(inbound_us, math_us),
+    )
+
+
+def _launch_us(shape: Footprint) -> float:
+    launches = 2 if shape.split_k > 1 else 1
+    clustered = shape.cluster_m * shape.cluster_n > 1
+    return launches * LAUNCH_US - shape.dependent_launch * DEPENDENT_LAUNCH_GAIN_US + clustered * CLUSTER_US
+
+
+def _memory_bytes(gemm: Gemm, shape: Footprint, gpu: Gpu) -> float:
+    """Each band of rows reads all of B, and each of its waves the band's A, unless the L2 keeps them."""
+    kept_bytes = L2_USABLE_SHARE * gpu.l2_bytes
+    band_rows: float = min(shape.group_m * shape.tile_m * shape.cluster_m, gemm.m)
+    wave_columns = gpu.multiprocessors * shape.tile_m * shape.tile_n / band_rows
+    if wave_columns >= gemm.n:  # a wave spans several bands
+        band_rows = min(band_rows * wave_columns / gemm.n, gemm.m)
+    a_reads = 1 if gemm.a_bytes * band_rows / gemm.m < kept_bytes else max(gemm.n / wave_columns, 1)
+    b_reads = 1 if gemm.b_bytes < kept_bytes else gemm.m / band_rows
+    return a_reads * gemm.a_bytes + b_reads * gemm.b_bytes + gemm.c_bytes

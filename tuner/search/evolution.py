@@ -1,0 +1,112 @@
+"""Proposes what to measure next: a population that the model ranks and that its best members breed."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from random import Random
+
+from tuner.plan import Schedule
+from tuner.search.features import Features, features_of
+from tuner.search.model import SCORE_PER_LOG_TIME, CostModel, Sample
+from tuner.search.space import Space
+
+POPULATION = 1200
+PARENTS = 24
+MEASURED_PARENTS = 4
+CHILDREN = 96  # of a generation
+GENERATIONS = 2  # before each proposal
+CROSSOVER_ODDS = 0.25
+# The model is wrong about a whole tile at once, so each try of a tile makes the next look slower.
+REPEATED_TILE_PENALTY = 0.015 * SCORE_PER_LOG_TIME
+EXPLORED_SHARE = 0.25  # of the population, from the top, that random picks come from
+# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, or chance.
+_SOURCES = ("ranking", "neighbours", "ranking", "ranking", "neighbours", "ranking", "neighbours", "chance")
+
+
+class Evolution:
+    def __init__(self, space: Space, model: CostModel, random: Random) -> None:
+        self._space, self._model, self._random = space, model, random
+        self._features: dict[Schedule, Features] = {}
+        self._taken: set[Schedule] = set()
+        self._tile_tries: Counter[tuple[object, ...]] = Counter()
+        self._fastest: list[Schedule] = []
+        self._scores: dict[Schedule, float] = {}
+        self._sources = itertools.cycle(_SOURCES)
+        self._admit(space.seeds())
+
+    def is_open(self, schedule: Schedule) -> bool:
+        return schedule not in self._taken and self._space.is_legal(schedule)
+
+    def take(self, schedule: Schedule) -> None:
+        """Never proposes it again."""
+        self._taken.add(schedule)
+        self._tile_tries[self._features_of(schedule).tile] += 1
+
+    def learn(self, times_us: Mapping[Schedule, float]) -> None:
+        """`times_us` holds every measurement of the workload so far."""
+        self._model.refit([Sample(self._features_of(schedule), time) for schedule, time in times_us.items()])
+        self._fastest = sorted(times_us, key=times_us.__getitem__)[:MEASURED_PARENTS]
+        population, self._scores = list(self._scores), {}
+        self._admit([*population, *self._fastest])
+
+    def ranking(self) -> list[Schedule]:
+        """What has not been taken, the most promising first, after a round of breeding."""
+        for _ in range(GENERATIONS):
+            self._breed()
+        ranked = self._ranked()
+        self._scores = {schedule: self._scores[schedule] for schedule in ranked[:POPULATION]}
+        return [schedule for schedule in ranked if schedule not in self._taken]
+
+    def propose(self, count: int) -> list[Schedule]:
+        """Up to `count` new schedules; none once the space is used up."""
+        # The best of an untried family comes first, so that a wrong estimate cannot shut a family out.
+        tried_rules = {schedule.rule for schedule in self._taken}
+        untried = {each.rule: each for each in reversed(self._ranked()) if each.rule not in tried_rules}
+        picks = sorted(untried.values(), key=self._scores.__getitem__, reverse=True)[:count]
+        for schedule in picks:
+            self.take(schedule)
+        ranking = self.ranking()
+        neighbourhoods = [list(self._space.neighbours(schedule)) for schedule in self._fastest]
+        self._admit(itertools.chain(ranking, *neighbourhoods))
+        while len(picks) < count and (ranking := [each for each in ranking if each not in self._taken]):
+            picks.append(self._pick(next(self._sources), ranking, neighbourhoods))
+            self.take(picks[-1])
+        return picks
+
+    def _pick(self, source: str, ranking: list[Schedule], neighbourhoods: list[list[Schedule]]) -> Schedule:
+        if source == "chance":
+            return self._random.choice(ranking[: 1 + int(EXPLORED_SHARE * len(ranking))])
+        if source == "neighbours":
+            for neighbours in neighbourhoods:
+                if fresh := [schedule for schedule in neighbours if schedule not in self._taken]:
+                    return max(fresh, key=self._scores.__getitem__)
+        return max(ranking, key=self._discounted_score)
+
+    def _discounted_score(self, schedule: Schedule) -> float:
+        return (
+            self._scores[schedule] - REPEATED_TILE_PENALTY * self._tile_tries[self._features[schedule].tile]
+        )
+
+    def _ranked(self) -> list[Schedule]:
+        return sorted(self._scores, key=self._scores.__getitem__, reverse=True)
+
+    def _breed(self) -> None:
+        parents, random = [*self._ranked()[:PARENTS], *self._fastest * 2], self._random
+        children = []
+        for _ in range(CHILDREN if parents else 0):
+            first, second = random.choice(parents), random.choice(parents)
+            if first.rule == second.rule and random.random() < CROSSOVER_ODDS:
+                children.append(self._space.cross(first, second, random))
+            else:
+                children.append(self._space.mutate(first, random))
+        self._admit(filter(None, children))
+
+    def _admit(self, schedules: Iterable[Schedule]) -> None:
+        if new := [schedule for schedule in dict.fromkeys(schedules) if schedule not in self._scores]:
+            scores = self._model.scores([self._features_of(schedule) for schedule in new])
+            self._scores.update(zip(new, scores.tolist(), strict=True))
+
+    def _features_of(self, schedule: Schedule) -> Features:
+        if schedule not in self._features:
+            self._features[schedule] = features_of(self._space.gemm, schedule, self._space.gpu)
+        return self._features[schedule]

@@ -1,0 +1,86 @@
+"""One workload's trials and records: which are still current, and what they leave to do."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from tuner.database import Database, Environment, Failure, Outcome, Record, Status, Trial, best_records
+from tuner.plan import Schedule
+from tuner.search.features import features_of
+from tuner.search.model import Sample
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+HISTORY_TRIALS = 4000  # the newest, from which a search starts
+
+# What each rule family's trials are made in today.
+Environments = Mapping[str, Environment]
+
+
+class Ledger:
+    def __init__(self, database: Database, space: Space, environments: Environments) -> None:
+        self.gemm, self.gpu, self.environments = space.gemm, space.gpu, environments
+        self.rules = tuple(space.families)
+        self._database = database
+        trials = database.trials(self.gemm, self.gpu)
+        # A schedule's last trial stands, since a final can overturn the first.
+        self.trials = {t.schedule: t for t in trials if t.schedule.rule in self.rules and self.is_current(t)}
+
+    def is_current(self, row: Trial | Record) -> bool:
+        return row.environment == self.environments.get(row.schedule.rule)
+
+    def add(
+        self, schedule: Schedule, result: float | Failure, environment: Environment | None = None
+    ) -> None:
+        """Commits a trial."""
+        context = self.gemm, self.gpu, schedule, environment or self.environments[schedule.rule]
+        if isinstance(result, Failure):
+            trial = Trial(*context, result.outcome, None, result.detail, self.rules)
+        else:
+            trial = Trial(*context, Outcome.TIMED, result, "", self.rules)
+        self._database.add_trial(trial)
+        if schedule.rule in self.rules and self.is_current(trial):
+            self.trials[schedule] = trial
+
+    def times_us(self, rule: str | None = None) -> dict[Schedule, float]:
+        trials = [trial for trial in self.trials.values() if rule in (None, trial.schedule.rule)]
+        return {trial.schedule: trial.time_us for trial in trials if trial.time_us is not None}
+
+    @property
+    def measured(self) -> int:
+        """The trials that count towards the limit. A narrower search's do not, or they could use it up."""
+        return sum(t.outcome.reached_gpu and set(t.rules) >= set(self.rules) for t in self.trials.values())
+
+    @property
+    def unbuilt(self) -> int:
+        return sum(not trial.outcome.reached_gpu for trial in self.trials.values())
+
+    def records(self, status: Status) -> list[Record]:
+        """Of every family, searched or not."""
+        return [record for record in self._database.records(self.gemm, self.gpu) if record.status is status]
+
+    def replace_records(self, status: Status, records: list[Record]) -> None:
+        self._database.replace_records(self.gemm, self.gpu, status, records)
+
+    def best_record(self, status: Status) -> Record | None:
+        """Among the families that are searched."""
+        return next(
+            iter(best_records(r for r in self.records(status) if r.schedule.rule in self.rules)), None
+        )
+
+    def history(self) -> list[list[Sample]]:
+        """The current measurements of other workloads on this card."""
+        groups: dict[Gemm, list[Sample]] = defaultdict(list)
+        for trial in self._database.trials(gpu=self.gpu, newest=HISTORY_TRIALS):
+            if trial.time_us is not None and trial.gemm != self.gemm and self.is_current(trial):
+                groups[trial.gemm].append(
+                    Sample(features_of(trial.gemm, trial.schedule, self.gpu), trial.time_us)
+                )
+        return list(groups.values())
+
+    def explain_failures(self) -> str:
+        failures = [trial for trial in self.trials.values() if trial.time_us is None]
+        if not failures:
+            return "no schedule is legal"
+        return (
+            f"all {len(failures)} candidates failed; the last: {failures[-1].outcome}, {failures[-1].detail}"
+        )

@@ -1,0 +1,61 @@
+"""Tunes one workload: by measuring where there is a card, and by the model alone where there is none."""
+
+from collections.abc import Callable
+from random import Random
+
+from tuner.database import Failure, Record, Status
+from tuner.jobs import Jobs
+from tuner.search.budget import Budget
+from tuner.search.evolution import Evolution
+from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer
+from tuner.search.final import hold_final, race_seconds
+from tuner.search.ledger import Ledger
+from tuner.search.model import CostModel
+from tuner.search.space import Space
+
+FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
+
+
+class ShapeSearch:
+    def __init__(self, space: Space, ledger: Ledger, jobs: Jobs, budget: Budget, seed: int) -> None:
+        self._space, self._ledger, self._jobs, self._budget, self._seed = space, ledger, jobs, budget, seed
+
+    def measure(self, trials: int, progressed: Callable[[], None]) -> Record | None:
+        """Measures until the workload has `trials` current trials, or its share of the budget is spent."""
+        ledger, budget = self._ledger, self._budget
+        if not budget.run_left_s:
+            return ledger.best_record(Status.MEASURED)
+        race_s = min(race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
+
+        def must_stop() -> bool:
+            # Until one candidate is right, the shape borrows from those that follow.
+            return budget.shape_left_s <= 1.5 * race_s if ledger.times_us() else not budget.run_left_s
+
+        explorer = Explorer(ledger, self._jobs, trials)
+        if explorer.wanted:
+            explorer.run(self._evolution(), must_stop, progressed)
+        hold_final(ledger, self._jobs, explorer.kernels, race_s)
+        return ledger.best_record(Status.MEASURED)
+
+    def predict(self) -> Record | None:
+        """Compiles the model's best pick that builds cleanly, unless a measured record stands already."""
+        ledger = self._ledger
+        standing = ledger.best_record(Status.MEASURED) or ledger.best_record(Status.PREDICTED)
+        if (standing is not None and standing.status is Status.MEASURED) or not self._budget.run_left_s:
+            return standing
+        for schedule in self._evolution().ranking()[:MIN_UNBUILT_LIMIT]:
+            if standing is not None and standing.schedule == schedule and ledger.is_current(standing):
+                break
+            kernel = self._jobs.build(ledger.gemm, schedule).result()
+            if isinstance(kernel, Failure):
+                ledger.add(schedule, kernel)
+                continue
+            environment = ledger.environments[schedule.rule]
+            record = Record(ledger.gemm, ledger.gpu, schedule, environment, Status.PREDICTED, kernel)
+            ledger.replace_records(Status.PREDICTED, [record])
+            return record
+        return standing
+
+    def _evolution(self) -> Evolution:
+        model = CostModel(self._ledger.history(), self._seed)
+        return Evolution(self._space, model, Random(f"{self._seed} {self._ledger.gemm.key}"))
