@@ -7,6 +7,7 @@ sides get the same random operands, rotated past three times the L2, and take tu
 """
 
 import argparse
+import itertools
 import json
 import math
 import statistics
@@ -64,7 +65,7 @@ def replay_us(graphs):
         marks.append(torch.cuda.Event(enable_timing=True))
         marks[-1].record()
     torch.cuda.synchronize()
-    return [1e3 * start.elapsed_time(end) for start, end in zip(marks, marks[1:], strict=False)]
+    return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
 
 
 def compare(gemm, kernels):

@@ -20,7 +20,8 @@ extern "C" __global__ void product(half* a, half* b, half* c, int m, int n, int 
 }
 """
 # It ends by itself after half a minute, in case nothing stops it.
-_SPIN = """unsigned long long start, now; asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
+_SPIN = """unsigned long long start, now;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
   do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now)); while (last && now - start < 30000000000ull);"""
 
 GEMM = Gemm(128, 128, 2048)

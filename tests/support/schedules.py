@@ -30,6 +30,6 @@ def wgmma_variety(dtype):
         wgmma(128, 192, k, 4, consumers=2, ping_pong=1, cluster_n=2, group_m=4),
         wgmma(128, 256, k, 4, consumers=2, cluster_m=2, dependent_launch=1),
         wgmma(192, 144, k, 4, consumers=3),
-        wgmma(192, 224, k, 3, consumers=3, cluster_m=2),
+        wgmma(192, 192, k, 3, consumers=3, cluster_m=2),
         wgmma(256, 192, k, 3, consumers=2, cluster_n=2, group_m=32),
     ]

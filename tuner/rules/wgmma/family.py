@@ -21,6 +21,7 @@ TILE_ROWS = (16, 32, 48, 64, 128, 192, 256)
 STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24)
 CLUSTERS = ((1, 1), (2, 1), (1, 2))
 SHARED_BYTES_PER_CLOCK = 128
+WGMMA_SPARE_REGISTERS = 26
 
 
 class WgmmaFamily:
@@ -83,6 +84,11 @@ class WgmmaFamily:
             return
         if layout.registers > layout.register_limit:
             yield f"needs about {layout.registers} registers a thread; it can have {layout.register_limit}"
+        elif (
+            layout.decisions.tile_n // 2 + WGMMA_SPARE_REGISTERS
+            > REGISTERS_UNMOVED[layout.decisions.consumers]
+        ):
+            yield "ptxas needs one wgmma to fit in the registers that a thread starts with"
         if layout.shared_bytes > (limit := gpu.architecture.block_shared_bytes):
             yield f"needs {layout.shared_bytes} B of shared memory; {gpu.arch} has {limit}"
         d = layout.decisions
