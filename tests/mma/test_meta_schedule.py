@@ -72,7 +72,9 @@ def test_decisions_outside_the_knobs_survive_json_and_tile_another_shape(emulato
     check_module(emulator, other, sch.mod, decisions)
 
 
-@pytest.mark.parametrize("gemm", [GEMM, Gemm(64, 64, 64, "int8"), Gemm(1, 1, 1, b_layout="nk")], ids=str)
+@pytest.mark.parametrize(
+    "gemm", [Gemm(130, 72, 400), Gemm(64, 64, 64, "int8"), Gemm(1, 1, 1, b_layout="nk")], ids=str
+)
 def test_a_whole_trace_replays_to_a_right_kernel(emulator, gemm):
     check_module(emulator, gemm, tiled(gemm, Decisions(group_m=2)), Decisions(group_m=2))
 

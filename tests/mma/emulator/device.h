@@ -49,6 +49,7 @@ T __shfl_down_sync(unsigned mask, T value, int distance, int) {
 }
 
 static inline int min(int left, int right) { return left < right ? left : right; }
+static inline int max(int left, int right) { return left < right ? right : left; }
 
 template <Type type>
 struct Float16 {

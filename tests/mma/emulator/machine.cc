@@ -27,7 +27,9 @@ namespace {
 struct Region {
   uint64_t start, bytes;
   bool writable;
-  bool holds(uint64_t address, uint64_t size) const { return address >= start && address + size <= start + bytes; }
+  bool holds(uint64_t address, uint64_t size) const {
+    return address >= start && address + size <= start + bytes;
+  }
 };
 
 struct Copy {
@@ -105,7 +107,9 @@ void check_access(uint64_t address, int bytes, bool writes) {
 
 float from_half(ushort bits) {
   int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  float size = exponent == 31 ? NAN : exponent ? ldexpf(1024 + fraction, exponent - 25) : ldexpf(fraction, -24);
+  float size = exponent == 31 ? NAN
+               : exponent     ? ldexpf(1024 + fraction, exponent - 25)
+                              : ldexpf(fraction, -24);
   return bits >> 15 ? -size : size;
 }
 
@@ -144,7 +148,8 @@ void multiply(Thread* warp) {
   for (int lane = 0; lane < kLanes; ++lane)
     for (int index = 0; index < 4; ++index) {
       float sum = 0;
-      for (int k = 0; k < depth; ++k) sum += a[lane / 4 + (index < 2 ? 0 : 8)][k] * b[lane % 4 * 2 + index % 2][k];
+      for (int k = 0; k < depth; ++k)
+        sum += a[lane / 4 + (index < 2 ? 0 : 8)][k] * b[lane % 4 * 2 + index % 2][k];
       if (type == Type::s8)
         *static_cast<int*>(warp[lane].out[index]) += static_cast<int>(sum);
       else
@@ -200,7 +205,8 @@ State run_warp(int first, Index3 block) {
   while (true) {
     for (int lane = 0; lane < kLanes; ++lane) resume(first + lane, block);
     for (int lane = 0; lane < kLanes; ++lane)
-      if (warp[lane].state != warp->state || warp[lane].operation != warp->operation) fail("the warp diverged");
+      if (warp[lane].state != warp->state || warp[lane].operation != warp->operation)
+        fail("the warp diverged");
     if (warp->state != State::at_warp) return warp->state;
     warp->operation(warp);
   }
@@ -211,7 +217,9 @@ State run_warp(int first, Index3 block) {
 extern "C" {
 
 void clear_regions() { regions.clear(); }
-void add_region(uint64_t start, uint64_t bytes, bool writable) { regions.push_back({start, bytes, writable}); }
+void add_region(uint64_t start, uint64_t bytes, bool writable) {
+  regions.push_back({start, bytes, writable});
+}
 
 // Gives null, or what went wrong.
 const char* run_block(void (*entry)(const uint64_t*), const uint64_t* values, const Index3* index,
@@ -230,12 +238,15 @@ const char* run_block(void (*entry)(const uint64_t*), const uint64_t* values, co
   }
 }
 
-unsigned __cvta_generic_to_shared(const void* pointer) { return static_cast<const char*>(pointer) - pool_ptr; }
+unsigned __cvta_generic_to_shared(const void* pointer) {
+  return static_cast<const char*>(pointer) - pool_ptr;
+}
 
 unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
   uint64_t bytes = uint64_t{high} << 32 | low;
   unsigned result = 0;
-  for (int index = 0; index < 4; ++index) result |= (bytes >> 8 * (picks >> 4 * index & 7) & 0xFF) << 8 * index;
+  for (int index = 0; index < 4; ++index)
+    result |= (bytes >> 8 * (picks >> 4 * index & 7) & 0xFF) << 8 * index;
   return result;
 }
 
@@ -251,7 +262,9 @@ unsigned load_global(uint64_t address, int bytes) {
   return value;
 }
 
-void store_shared(unsigned address, unsigned value, int bytes) { memcpy(checked_shared(address, bytes), &value, bytes); }
+void store_shared(unsigned address, unsigned value, int bytes) {
+  memcpy(checked_shared(address, bytes), &value, bytes);
+}
 
 void copy_async(unsigned target, uint64_t source, int bytes, bool ignore_source) {
   Copy copy{target, bytes, {}};
@@ -277,7 +290,8 @@ void warp_barrier() {
   join_warp([](Thread*) {});
 }
 
-void warp_ldmatrix(bool transposes, unsigned* r0, unsigned* r1, unsigned* r2, unsigned* r3, unsigned address) {
+void warp_ldmatrix(bool transposes, unsigned* r0, unsigned* r1, unsigned* r2, unsigned* r3,
+                   unsigned address) {
   join_warp(transposes ? load_matrices<true> : load_matrices<false>, {address}, {r0, r1, r2, r3});
 }
 
@@ -295,10 +309,14 @@ void warp_shuffle(unsigned mask, void* value, int lane, bool relative) {
 }
 
 // The compiler's sanitizers make a kernel call these at every access through a pointer, and on overflow.
-#define CHECK_ACCESSES_OF(bytes)                                                              \
+#define CHECK_ACCESSES_OF(bytes)                                                               \
   void __asan_load##bytes##_noabort(uint64_t address) { check_access(address, bytes, false); } \
   void __asan_store##bytes##_noabort(uint64_t address) { check_access(address, bytes, true); }
-CHECK_ACCESSES_OF(1) CHECK_ACCESSES_OF(2) CHECK_ACCESSES_OF(4) CHECK_ACCESSES_OF(8) CHECK_ACCESSES_OF(16)
+CHECK_ACCESSES_OF(1);
+CHECK_ACCESSES_OF(2);
+CHECK_ACCESSES_OF(4);
+CHECK_ACCESSES_OF(8);
+CHECK_ACCESSES_OF(16);
 void __ubsan_handle_add_overflow() { fail("a sum overflowed"); }
 void __ubsan_handle_sub_overflow() { fail("a difference overflowed"); }
 void __ubsan_handle_mul_overflow() { fail("a product overflowed"); }

@@ -3,6 +3,8 @@
     ms.tune_tir(module, target, work_dir, trials,
                 space=space_generator(gpu), builder=ms.builder.LocalBuilder(f_build=build))
 
+TVM's `LocalBuilder` needs the package `cloudpickle`.
+
 The rule only samples, and a postprocessor tiles. Padding and slicing need plain numbers, which a rule
 would freeze into the trace, where they would go stale as soon as a mutator changed a decision.
 """

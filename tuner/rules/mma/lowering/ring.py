@@ -103,15 +103,11 @@ class Ring:
         """A thread's copies share one pointer, to its first element of the first tile."""
         matrix, tile = element.source, self._loop.loop_var
 
-        def position(at_tile: int) -> list[tuple[Index, int]]:
-            indices = (tree.substitute(index, {tile: at_tile}) for index in element.indices)
-            return [tree.split_constant(self._analyzer.simplify(index)) for index in indices]
-
-        def constant_bytes(position: list[tuple[Index, int]]) -> int:
-            (_, rows), (_, columns) = position
+        def in_bytes(rows: int, columns: int) -> int:
             return (rows * int(matrix.shape[1]) + columns) * tree.element_bytes(matrix)
 
-        first, second = position(0), position(1)
-        stride_bytes = tirx.const(constant_bytes(second) - constant_bytes(first), "int64")
-        start = tirx.BufferLoad(matrix, [variable for variable, _ in first])
-        return mma_calls.global_address(start, tile.astype("int64") * stride_bytes, constant_bytes(first))
+        first, second = (tree.substitute(element, {tile: index}).indices for index in range(2))
+        stride = (int(self._analyzer.simplify(to - start)) for start, to in zip(first, second, strict=True))
+        (row, rows), (column, columns) = (tree.split_constant(self._analyzer.simplify(i)) for i in first)
+        moving_bytes = tile.astype("int64") * tirx.const(in_bytes(*stride), "int64")
+        return mma_calls.global_address(matrix[row, column], moving_bytes, in_bytes(rows, columns))
