@@ -8,6 +8,7 @@ from tuner.errors import DatabaseError
 APPLICATION_ID = int.from_bytes(b"GEMM")
 FORMAT_VERSION = 1
 BUSY_TIMEOUT_S = 60
+_SMALLEST_PAGE_BYTES = 512
 
 _CONTEXT = """
     workload INTEGER NOT NULL REFERENCES workloads,
@@ -40,6 +41,8 @@ def connect(path: Path, create: bool) -> sqlite3.Connection:
     """Opens a database of ours. Any other file is refused, and left as it is."""
     if path.is_dir():
         raise DatabaseError(f"{path} is a directory, not a database")
+    if path.exists() and 0 < path.stat().st_size < _SMALLEST_PAGE_BYTES:  # SQLite takes one byte for none
+        raise DatabaseError(f"{path} is not a tuner database")
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
     elif not path.exists():

@@ -12,15 +12,15 @@ from tuner.workload import Gemm, byte_width
 
 LOADED_CLOCK_SHARE = 0.88  # of the boost clock, under matrix work
 STEP_OVERHEAD_CYCLES = 24
-INBOUND_BYTES_PER_CLOCK = 48  # into one multiprocessor
+INBOUND_BYTES_PER_CLOCK = 68  # into one multiprocessor
 OUTBOUND_BYTES_PER_CLOCK = 32
-L2_BYTES_PER_CLOCK = 26  # for each multiprocessor, when all read
+L2_BYTES_PER_CLOCK = 60  # for each multiprocessor, when all read and many read the same lines
 L2_USABLE_SHARE = 0.5
 MEMORY_USABLE_SHARE = 0.9
-LOAD_LATENCY_US = 0.7
+LOAD_LATENCY_US = 0.6
 LAUNCH_US = 1.8
 DEPENDENT_LAUNCH_GAIN_US = 0.3
-CLUSTER_US = 0.4
+CLUSTER_US = 0.6
 OVERLAP_NORM = 10  # limits that are close to one another add up a little
 
 

@@ -39,14 +39,15 @@ class Space:
 
     def mutate(self, schedule: Schedule, random: Random) -> Schedule | None:
         knobs, decisions = self._knobs[schedule.rule], schedule.as_dict()
-        while True:
+        while knobs:
             name = random.choice(list(knobs))
             choices = (
                 _adjacent(knobs[name], decisions[name]) if random.random() < _ADJACENT_ODDS else knobs[name]
             )
             decisions[name] = random.choice(choices)
             if random.random() > _SECOND_CHANGE_ODDS:
-                return self._repaired(Schedule.of(schedule.rule, decisions))
+                break
+        return self._repaired(Schedule.of(schedule.rule, decisions))
 
     def cross(self, first: Schedule, second: Schedule, random: Random) -> Schedule | None:
         """Each decision from either parent. They must be of one family."""

@@ -18,7 +18,7 @@ from tvm.s_tir.schedule import SBlockRV
 from tvm.target import Target
 
 from tuner.errors import InputError
-from tuner.hardware import Gpu
+from tuner.hardware import Gpu, target_named
 from tuner.rules.mma import MMA
 from tuner.rules.mma.decisions import Decisions
 from tuner.rules.mma.geometry import Geometry
@@ -91,7 +91,9 @@ class ChangeOneDecision(ms.mutator.PyMutator):
         return ChangeOneDecision(self.random.getrandbits(32))
 
 
-def space_generator(gpu: Gpu) -> ms.SpaceGenerator:
+def space_generator(target: str) -> ms.SpaceGenerator:
+    """`target` names a card, as `tune-gemm --target` does."""
+    gpu = target_named(target)
     return ms.space_generator.PostOrderApply(
         sch_rules=[SampleDecisions(gpu)],
         postprocs=[TileAndTensorize(gpu)],
