@@ -13,7 +13,8 @@ _PLAIN_KERNEL = """
 extern "C" __global__ void product(half* a, half* b, half* c, int m, int n, int k) {
   int index = blockIdx.x * blockDim.x + threadIdx.x;
   ACCUMULATOR sum = 0;
-  for (int i = 0; i < DEPTH; ++i) sum += (ACCUMULATOR)a[index / n * k + i] * (ACCUMULATOR)b[i * n + index % n];
+  for (int i = 0; i < DEPTH; ++i)
+    sum += (ACCUMULATOR)a[index / n * k + i] * (ACCUMULATOR)b[i * n + index % n];
   bool last = index == m * n - 1;
   EXTRA
   c[index] = sum;

@@ -148,7 +148,7 @@ def test_tune_tir_finds_records_that_compute_the_product(emulator, tmp_path):
         str(tmp_path),
         max_trials_global=6,
         num_trials_per_iter=3,
-        space=space_generator(A100),
+        space=space_generator("a100"),
         strategy=ms.search_strategy.EvolutionarySearch(
             population_size=8, init_min_unmeasured=4, genetic_num_iters=1
         ),

@@ -1,0 +1,130 @@
+"""The programs as users run them, with no GPU in sight. The cubins are real."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.support.fake_jobs import FakeJobs, tune
+from tuner.database import Database
+from tuner.workload import COLUMNS, Gemm
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*arguments, cwd, path=ROOT):
+    search_path = os.pathsep.join(filter(None, [str(path), os.environ.get("PYTHONPATH")]))
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": search_path}
+    return subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True
+    )
+
+
+def tuner(*arguments, **where):
+    return python("-m", "tuner", *arguments, **where)
+
+
+@pytest.fixture(scope="module")
+def tuned(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("work")
+    (folder / "list.csv").write_text("m,n,k,dtype,b_layout\n33,77,111,int8,kn\n64,64,64,float64,kn\n")
+    return folder, tuner("tune", "256x256x256", "list.csv", "--json", cwd=folder)
+
+
+def test_without_a_gpu_real_cubins_are_stored_as_predicted(tuned):
+    folder, done = tuned
+    rows = [json.loads(line) for line in done.stdout.splitlines()]
+    assert done.returncode == 1
+    assert [row["status"] for row in rows] == ["predicted", "predicted", "unsupported"]
+    assert all(row["time_us"] is None and set(row) >= {*COLUMNS, "schedule"} for row in rows)
+    assert "Not measuring" in done.stderr
+    assert "never run, checked or timed" in done.stderr
+    with Database(folder / "logs/records.db") as database:
+        assert [record.kernel.cubin[:4] for record in database.records()] == [b"\x7fELF"] * 2
+
+
+@pytest.mark.parametrize(("target", "rule", "arch"), [("a100", "mma", "sm_80"), ("H200", "wgmma", "sm_90a")])
+def test_a_target_gets_its_own_architecture(tmp_path, target, rule, arch):
+    flags = "--target", target, "--dtype", "bf16", "--b-layout", "nk"
+    done = tuner("tune", "512x512x512", *flags, cwd=tmp_path)
+    assert done.returncode == 0
+    assert f"512x512x512 bfloat16 nk predicted - - - {rule}" in " ".join(done.stdout.split())
+    assert f"bytes of {arch}" in tuner("show", "512x512x512", *flags, cwd=tmp_path).stdout
+
+
+@pytest.mark.parametrize(
+    ("shape", "expected"),
+    [
+        (["256x256x256"], ["wgmma.mma_async", "@T.prim_func", "sample_categorical"]),
+        (["33x77x111", "--dtype", "int8"], ["mma.sync.aligned.m16n8k32", "@T.prim_func", "sch.tensorize"]),
+    ],
+)
+def test_show_prints_the_code(tuned, shape, expected):
+    printed = tuner("show", *shape, "--cuda", "--tir", "--trace", cwd=tuned[0]).stdout
+    assert [text for text in expected if text not in printed] == []
+
+
+def test_db_list_gives_speeds_only_for_measured_records(tuned, tmp_path):
+    assert tuner("db", "list", cwd=tuned[0]).stdout.count(" predicted ") == 2
+    tune(tmp_path / "fake.db", [Gemm(1024, 1024, 1024)], FakeJobs(on_final=lambda _: 8.0), trials=2)
+    listed = " ".join(tuner("db", "list", "--db", "fake.db", cwd=tmp_path).stdout.split())
+    assert "1024x1024x1024 float16 kn NVIDIA H100 80GB HBM3 measured 8.00 268.4 25%" in listed
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["tune", "bad.csv"], 2, "bad.csv:3: "),
+        (["tune", "64x64"], 2, "64x64"),
+        (["tune"], 2, "classic"),
+        (["tune", "8x8x8", "--dtype", "float17"], 2, "float17"),
+        (["tune", "8x8x8", "--target", "z80"], 2, "unknown target 'z80'"),
+        (["tune", "8x8x8", "--rules", "wmma"], 2, "rules must be among mma, wgmma"),
+        (["tune", "8x8x8", "--trials", "-1"], 2, "trials must be"),
+        (["tune", "8x8x8", "--budget", "nan"], 2, "budget must be"),
+        (["tune", "8x8x8", "--db", "bad.csv"], 2, "bad.csv is not a tuner database"),
+        (["db", "list"], 2, "there is no database at logs/records.db"),
+    ],
+)
+def test_bad_input_gets_its_cause_and_changes_nothing(tmp_path, arguments, status, message):
+    (tmp_path / "bad.csv").write_text(text := "m,n,k\n1,2,3\n4,-5,6\n")
+    done = tuner(*arguments, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (status, "")
+    assert message in done.stderr
+    assert "Traceback" not in done.stderr
+    assert [file.read_text() for file in tmp_path.iterdir()] == [text]
+
+
+def test_a_missing_record_gives_the_command(tuned):
+    done = tuner("show", "8x8x8", "--b-layout", "nk", cwd=tuned[0])
+    assert done.returncode == 1
+    assert "tune-gemm 8x8x8 --b-layout nk --db logs/records.db" in done.stderr
+
+
+def test_tune_works_from_a_script_with_no_main_guard_and_leaves_tvm_to_its_workers(tmp_path):
+    (tmp_path / "script.py").write_text(
+        "import sys, tuner\n"
+        "(result,) = tuner.tune([tuner.Gemm(64, 64, 64, dtype='bfloat16')], db='my.db')\n"
+        "print(result.status, result.time_us, 'tvm' in sys.modules, type(tuner.load('my.db')).__name__)\n"
+    )
+    assert python("script.py", cwd=tmp_path).stdout == "predicted None False Kernels\n"
+
+
+def test_the_wheel_holds_the_launcher_and_the_lists_and_works_elsewhere(tmp_path):
+    pytest.importorskip("hatchling")
+    built = python("-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path), cwd=ROOT)
+    assert built.returncode == 0, built.stderr
+    (wheel,) = tmp_path.glob("tuner-*-py3-none-linux_*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(site := tmp_path / "site")
+    assert (site / "tuner/measure/harness.cu").exists()
+    program = "from tuner.runtime.native.build import launcher_path; print(launcher_path())"
+    assert (
+        python("-c", program, cwd=tmp_path, path=site).stdout
+        == f"{site}/tuner/runtime/native/liblauncher.so\n"
+    )
+    assert tuner("shapes", "classic", "llm", cwd=tmp_path, path=site).stdout.count("\n") == 1 + 13 + 20

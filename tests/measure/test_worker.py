@@ -1,0 +1,113 @@
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from tests.support.schedules import wgmma
+from tuner.database import Outcome
+from tuner.errors import InputError
+from tuner.hardware import H100
+from tuner.jobs import LocalJobs
+from tuner.measure import referee
+from tuner.measure.worker import Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
+from tuner.plan import Kernel
+from tuner.workload import Gemm
+
+GEMM = Gemm(1024, 1024, 1024)
+
+
+@pytest.fixture
+def worker():
+    served = Worker("tests.measure.served:FakeBench")
+    yield served
+    served.replace()
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+@pytest.mark.parametrize(
+    ("method", "timeout_s", "error", "message", "replaced"),
+    [
+        ("abort", 30, WorkerDiedError, "killed by SIGABRT. last words", True),
+        ("sleep", 0.1, WorkerTimeoutError, "no answer in 0.1 s", True),
+        ("refuse", 30, InputError, "ours", False),
+        ("divide", 30, WorkerError, "ZeroDivisionError", False),
+    ],
+)
+def test_the_cause_comes_back_and_the_next_call_works(worker, method, timeout_s, error, message, replaced):
+    first = worker.call("pid", timeout_s=30)
+    with pytest.raises(error, match=message):
+        worker.call(method, timeout_s=timeout_s)
+    assert (worker.call("pid", timeout_s=30) != first) == replaced
+    assert is_running(first) != replaced
+
+
+def test_a_worker_that_cannot_start_says_why():
+    with pytest.raises(WorkerError, match="No module named 'missing'"):
+        Worker("missing:Thing").call("pid", timeout_s=30)
+
+
+def test_a_busy_worker_ends_with_its_killed_parent():
+    program = """
+from tuner.measure.worker import Worker
+worker = Worker("tests.measure.served:Toy")
+print(worker.call("pid", timeout_s=30), flush=True)
+worker.call("sleep", timeout_s=60)
+"""
+    root = Path(__file__).parents[2]
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=root) as parent:
+        pid = int(parent.stdout.readline())
+        parent.kill()
+    deadline = time.monotonic() + 30
+    while is_running(pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert not is_running(pid)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "outcome"),
+    [
+        ("faults", Outcome.FAULT),
+        ("abort", Outcome.FAULT),
+        ("sleep", Outcome.HANG),
+        ("strays", Outcome.OUT_OF_BOUNDS),
+    ],
+)
+def test_a_bad_candidate_becomes_a_failure_and_its_process_is_replaced(worker, monkeypatch, kernel, outcome):
+    monkeypatch.setattr(referee, "HANG_S", 0.1 if kernel == "sleep" else 30)
+    judge, first = referee.Referee(worker, H100), worker.call("pid", timeout_s=30)
+    assert judge.measure(GEMM, kernel).outcome is outcome
+    monkeypatch.undo()
+    assert judge.measure(GEMM, 5.0) == 5.0
+    assert not is_running(first)
+
+
+def test_a_time_under_the_floor_is_no_time(worker):
+    assert referee.Referee(worker, H100).measure(GEMM, 1.0).outcome is Outcome.IMPOSSIBLE_TIME
+
+
+def test_a_final_blames_only_those_at_fault(worker):
+    results = referee.Referee(worker, H100).final(GEMM, [6.0, "SIGNED", "faults", "POSITIVE", 5.0], 0)
+    outcomes = [getattr(result, "outcome", result) for result in results]
+    assert outcomes == [6.0, Outcome.WRONG_RESULT, Outcome.FAULT, Outcome.WRONG_RESULT, 5.0]
+
+
+def test_a_build_process_that_dies_fails_one_candidate_only():
+    class Fatal:
+        def __reduce__(self):
+            return sys.exit, (3,)
+
+    with LocalJobs(H100) as jobs:
+        failure = jobs.build(GEMM, Fatal()).result()
+        assert (failure.outcome, failure.detail) == (
+            Outcome.BUILD_FAILED,
+            "the process exited with status 3.",
+        )
+        assert isinstance(jobs.build(GEMM, wgmma(64, 16, 64, 2)).result(), Kernel)

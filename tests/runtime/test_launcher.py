@@ -1,0 +1,143 @@
+"""`tuner.load` down to the driver's door: the real launcher, over a driver that only logs."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tests.support.schedules import wgmma
+from tuner.database import Database, Environment, Record, Status
+from tuner.hardware import H100
+from tuner.plan import Call, Kernel, Launch, Plan, Scalar, minimum
+from tuner.rules.wgmma.launch import launch_plan
+from tuner.rules.wgmma.layout import Layout
+from tuner.toolkit import cuda_include_dir
+from tuner.workload import Gemm
+
+ROOT = Path(__file__).parents[2]
+GEMM = Gemm(200, 96, 72, b_layout="nk")
+SCHEDULE = wgmma(64, 32, 64, 4, cluster_m=2, dependent_launch=1)
+PLAN = launch_plan(Layout(GEMM, SCHEDULE))
+A, B, C = 0x100000, 0x200000, 0x300000
+PRELUDE = f"""
+import json, sys, tuner
+sys.modules["torch"] = None  # TVM's DLPack reader would import it, and it would want a real driver
+from tests.runtime.caller import Tensor
+a, b, c = Tensor({A}, 200, 72), Tensor({B}, 96, 72, view=lambda x: x.T), Tensor({C}, 200, 96)
+kernels = tuner.load(sys.argv[1])
+try:
+    CALL
+except tuner.TunerError as error:
+    print(json.dumps({{"error": str(error)}}))
+"""
+
+
+@pytest.fixture(scope="module")
+def driver(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("driver")
+    source = ROOT / "tests/support/fake_driver.cc"
+    command = ["c++", "-shared", "-fPIC", f"-I{cuda_include_dir()}", source, "-o", folder / "libcuda.so.1"]
+    subprocess.run(command, check=True)
+    return folder
+
+
+@pytest.fixture
+def call(driver, tmp_path):
+    def run(statement="kernels.matmul(a, b, out=c, stream=7)", plan=PLAN, **settings):
+        record = Record(
+            GEMM, H100, SCHEDULE, Environment("", 1, 1, ""), Status.MEASURED, Kernel(b"won", plan), 1.0
+        )
+        with Database(tmp_path / "records.db", create=True) as database:
+            database.replace_records(GEMM, H100, Status.MEASURED, [record])
+        command = [sys.executable, "-c", PRELUDE.replace("CALL", statement), tmp_path / "records.db"]
+        environment = {**os.environ, "LD_LIBRARY_PATH": str(driver), **settings}
+        done = subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        return [json.loads(line) for line in done.stdout.splitlines()]
+
+    return run
+
+
+def test_the_winning_binary_is_launched_in_the_callers_stream(call):
+    padded = f"Tensor({A}, 200, 80, view=lambda x: x[:, :72])"
+    load, a_map, b_map, c_map, launch = call(f"kernels.matmul({padded}, b, out=c, stream=7)")
+    assert load == {"load": "won"}
+    assert a_map == {"map": A, "type": 1, "sizes": [72, 200], "stride": 160, "box": [64, 64], "swizzle": 3}
+    assert b_map == {"map": B, "type": 1, "sizes": [72, 96], "stride": 144, "box": [64, 16], "swizzle": 3}
+    assert c_map == {"map": C, "type": 1, "sizes": [96, 200], "stride": 192, "box": [32, 16], "swizzle": 2}
+    assert (launch["grid"], launch["cluster"], launch["dependent"], launch["stream"]) == ([12, 1, 1], 2, 1, 7)
+
+
+def test_every_operator_and_a_workspace_that_belongs_to_the_call(call):
+    value = minimum(Call.m * 3 - 1, 999) // 7 % 50 + Call.n.equals(96) * 100 + Call.k.at_most(71) * 1000
+    step = Launch(
+        "first",
+        (Call.multiprocessors, Call.k, 1),
+        (32, 2, 1),
+        (Scalar("w", Call.workspace, 64), Scalar("v", value)),
+    )
+    _, allocate, first, second, free = call(plan=Plan((step, replace(step, entry="second")), (), Call.m * 4))
+    assert (allocate, free) == ({"allocate": 800, "stream": 7}, {"free": 0x7000, "stream": 7})
+    assert (first["launch"], second["launch"]) == ("first", "second")
+    assert (first["grid"], first["block"], first["arguments"]) == ([132, 72, 1], [32, 2, 1], [0x7000, 135])
+
+
+def test_serving_imports_no_compiler_or_model(call):
+    heavy = "{'tvm', 'xgboost', 'pandas', 'tuner.rules', 'tuner.compiler'}"
+    statement = f"kernels.matmul(a, b, out=c, stream=7); print(list({heavy} & set(sys.modules)))"
+    assert call(statement)[-1] == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (f"Tensor({A + 2}, 200, 72), b, out=c", "needs a to start at a multiple of 16 bytes"),
+        (
+            f"Tensor({A}, 200, 75, view=lambda x: x[:, :72]), b, out=c",
+            "a's rows a multiple of 16 bytes apart",
+        ),
+        (f"Tensor({A}, 72, 200, view=lambda x: x.T), b, out=c", "rows of each matrix contiguous"),
+        (f"a, Tensor({B}, 72, 96), out=c", "Tune it with: tune-gemm 200x96x72 --db "),
+        (
+            f"a, b, out=Tensor({C}, 200, 96, 'float32')",
+            "tune-gemm 200x96x72 --b-layout nk --out-dtype float32",
+        ),
+        (f"a, b, out=Tensor({A + 64}, 200, 96)", "out must not lie within"),
+        (f"Tensor({A}, 200, 64), b, out=c", "the inner sizes differ"),
+        ("a, b, out=c, out_dtype='float32'", "out is float16, but out_dtype is float32"),
+        ("a.array, b, out=c", "a must be on a CUDA device"),
+        ("[[1.0]], b, out=c", "must be a PyTorch or DLPack tensor, not list"),
+        ("a, b", "pass out= and stream="),
+    ],
+)
+def test_a_call_that_cannot_be_served_launches_nothing(call, arguments, message):
+    *before, last = call(f"kernels.matmul({arguments}, stream=7)")
+    assert message in last["error"]
+    assert not any("launch" in event for event in before)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"FAKE_CUDA": "12040"}, "runs CUDA 12.4; 13.0 is needed"),
+        ({"FAKE_INIT": "100"}, "no device is detected"),
+        ({"FAKE_MAJOR": "7"}, "is sm_70; tuner supports sm_80"),
+        ({"FAKE_MAJOR": "8"}, "It has one for NVIDIA H100"),
+        ({"plan": Plan((replace(PLAN.steps[0], shared_bytes=2**20),))}, "while reserving shared memory"),
+        (
+            {"plan": Plan((replace(PLAN.steps[0], arguments=(Scalar("m", Call.m * 2**31),)),))},
+            "fit in 32 bits",
+        ),
+    ],
+)
+def test_what_the_machine_refuses_is_named(call, settings, message):
+    assert message in call(**settings)[-1]["error"]
+
+
+def test_the_card_is_read_as_its_named_target(call):
+    statement = "from tuner.runtime.devices import gpu_at; print(json.dumps(vars(gpu_at(0))))"
+    assert call(statement) == [vars(H100)]

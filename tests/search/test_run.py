@@ -1,0 +1,184 @@
+"""The search as a whole, on a fake stopwatch."""
+
+import os
+import signal
+from dataclasses import replace
+
+import pytest
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, make_run, tune
+from tuner.api.machine import Machine
+from tuner.database import Database, Failure, Outcome, Status, best_records
+from tuner.hardware import A100, H100
+from tuner.search.budget import Budget
+from tuner.workload import Gemm
+
+GEMM = Gemm(512, 512, 512)
+WRONG = Failure(Outcome.WRONG_RESULT, "planted")
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "records.db"
+
+
+def stored(db, what):
+    with Database(db) as database:
+        return getattr(database, what)()
+
+
+def test_trials_is_how_many_are_measured_and_both_families_take_part(db):
+    jobs = FakeJobs()
+    (result,) = tune(db, [GEMM], jobs, trials=13)
+    assert len(set(jobs.measured)) == len(jobs.measured) == len(stored(db, "trials")) == 13
+    assert {schedule.rule for schedule in jobs.measured} == {"mma", "wgmma"}
+    assert result.status == "measured"
+    assert result.time_us == min(made_up_us(GEMM, schedule) for schedule in jobs.measured)
+
+
+def test_the_same_seed_gives_the_same_first_candidates(tmp_path):
+    def first_batch(name, seed):
+        tune(tmp_path / name, [GEMM], jobs := FakeJobs(), trials=8, seed=seed)
+        return set(jobs.measured)
+
+    assert first_batch("a", 1) == first_batch("b", 1) != first_batch("c", 2)
+
+
+def test_a_second_run_measures_nothing_and_a_longer_one_only_what_is_new(db):
+    first, second, third = FakeJobs(), FakeJobs(), FakeJobs()
+    assert tune(db, [GEMM], first) == tune(db, [GEMM], second)
+    assert (second.measured, second.finals) == ([], [])
+    tune(db, [GEMM], third, trials=20)
+    assert len(third.measured) == 8
+    assert not set(third.measured) & set(first.measured)
+
+
+def test_another_driver_makes_trials_stale_and_the_old_winner_is_tried_first(db):
+    (old,) = tune(db, [GEMM], FakeJobs())
+    tune(db, [GEMM], jobs := FakeJobs(), trials=1, machine=replace(MACHINE, driver="13.1"))
+    assert jobs.measured == [old.schedule]
+    (record,) = best_records(stored(db, "records"))
+    assert (record.schedule, record.environment.driver) == (old.schedule, "13.1")
+    assert len(stored(db, "trials")) == 13
+
+
+def test_the_final_chooses_and_not_the_short_timing(db):
+    jobs = FakeJobs(on_measure=lambda _: 10 + len(jobs.measured) / 100)
+    jobs.on_final = lambda schedule: 9.0 if schedule == jobs.measured[2] else 11.0
+    (result,) = tune(db, [GEMM], jobs)
+    assert (result.schedule, result.time_us) == (jobs.measured[2], 9.0)
+
+
+def test_fast_finalists_that_fail_never_win_and_stay_out(db):
+    jobs = FakeJobs(on_measure=lambda _: 10 + len(jobs.measured) / 100)
+    jobs.on_final = lambda schedule: None if schedule == jobs.measured[-1] else WRONG
+    (result,) = tune(db, [GEMM], jobs, rules="wgmma")
+    assert result.schedule == jobs.measured[-1]
+    assert sum(trial.outcome is Outcome.WRONG_RESULT for trial in stored(db, "trials")) == 11
+    assert tune(db, [GEMM], again := FakeJobs(), rules="wgmma") == [result]
+    assert again.finals == []
+
+
+def test_failed_builds_are_recorded_and_cost_no_trial(db):
+    jobs = FakeJobs(on_build=lambda s: Failure(Outcome.REJECTED, "spills") if s.rule == "mma" else None)
+    tune(db, [GEMM], jobs)
+    assert len(jobs.measured) == 12
+    assert {(t.outcome, t.detail) for t in stored(db, "trials") if t.schedule.rule == "mma"} == {
+        ("rejected", "spills")
+    }
+
+
+@pytest.mark.parametrize("stage", ["on_build", "on_measure", "on_final"])
+def test_a_shape_whose_candidates_all_fail_gets_the_cause_and_no_record(db, stage):
+    failure = Failure(Outcome.BUILD_FAILED if stage == "on_build" else Outcome.FAULT, "planted")
+    (result,) = tune(db, [GEMM], FakeJobs(**{stage: lambda _: failure}))
+    assert (result.status, result.time_us, result.schedule) == ("failed", None, None)
+    assert "planted" in result.reason
+    assert stored(db, "records") == []
+
+
+def test_one_family_neither_displaces_nor_uses_up_the_other(db):
+    def slow_mma(schedule):
+        return 99.0 if schedule.rule == "mma" else None
+
+    (narrow,) = tune(db, [GEMM], FakeJobs(on_final=slow_mma), rules="mma")
+    (wide,) = tune(db, [GEMM], jobs := FakeJobs(on_final=slow_mma))
+    assert (narrow.schedule.rule, wide.schedule.rule, len(jobs.measured)) == ("mma", "wgmma", 12)
+    (again,) = tune(db, [GEMM], FakeJobs(on_final=slow_mma), rules="mma", trials=24)
+    assert again.schedule.rule == "mma"
+    assert [record.schedule for record in best_records(stored(db, "records"))] == [wide.schedule]
+
+
+@pytest.mark.parametrize("gemm", [Gemm(1, 1, 1), Gemm(1, 8, 8), Gemm(3, 1, 5, "int8")], ids=str)
+def test_a_space_smaller_than_the_trials_ends(db, gemm):
+    (result,) = tune(db, [gemm], jobs := FakeJobs(), trials=40)
+    assert result.status == "measured"
+    assert len(set(jobs.measured)) == len(jobs.measured)
+
+
+def run_with_clock(seconds, seconds_a_trial):
+    jobs, run = FakeJobs(), make_run(trials=1000)
+    run.budget = Budget(seconds, clock=lambda: seconds_a_trial * len(jobs.measured))
+    return jobs, run
+
+
+def test_the_budget_is_shared_and_kept(db):
+    jobs, run = run_with_clock(60, seconds_a_trial=1)
+    gemms = [GEMM, Gemm(256, 256, 256), Gemm(128, 128, 128)]
+    assert {result.status for result in tune(db, gemms, jobs, run)} == {"measured"}
+    counts = [sum(trial.gemm == gemm for trial in stored(db, "trials")) for gemm in gemms]
+    assert min(counts) >= 12
+    assert sum(counts) <= 60 + 8  # those in flight are kept
+
+
+def test_shapes_that_the_budget_does_not_reach_say_so(db):
+    results = tune(db, [GEMM, Gemm(256, 256, 256)], *run_with_clock(1, seconds_a_trial=1))
+    assert [result.status for result in results] == ["measured", "failed"]
+    assert "budget" in results[1].reason
+
+
+def test_ctrl_c_keeps_the_trials_and_the_best_so_far(db):
+    run = make_run(trials=40)
+    jobs = FakeJobs(
+        on_measure=lambda _: os.kill(os.getpid(), signal.SIGINT) if len(jobs.measured) == 10 else None
+    )
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        results = tune(db, [GEMM, Gemm(256, 256, 256)], jobs, run)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert run.budget.interrupted
+    assert [result.status for result in results] == ["measured", "failed"]
+    assert 10 <= len(stored(db, "trials")) == len(jobs.measured) < 40
+    tune(db, [GEMM], rest := FakeJobs(), trials=40)
+    assert len(set(jobs.measured) | set(rest.measured)) == len(jobs.measured) + len(rest.measured) == 40
+
+
+def test_without_a_card_records_are_predicted_and_never_displace_measured_ones(db):
+    absent = Machine(H100, absence="no driver")
+    (predicted,) = tune(db, [GEMM], jobs := FakeJobs(), machine=absent)
+    assert (predicted.status, predicted.time_us, jobs.measured, jobs.finals) == ("predicted", None, [], [])
+    (measured,) = tune(db, [GEMM], FakeJobs())
+    assert tune(db, [GEMM], FakeJobs(), machine=absent) == [measured]
+    assert [record.status for record in best_records(stored(db, "records"))] == [Status.MEASURED]
+
+
+@pytest.mark.parametrize(
+    ("gemm", "options", "cause"),
+    [
+        (Gemm(64, 64, 64, "float64"), {}, "not float64"),
+        (Gemm(64, 64, 64, batch=4), {}, "batch must be 1"),
+        (Gemm(64, 64, 64, epilogue="bias"), {}, "epilogue must be none"),
+        (Gemm(64, 64, 64, a_layout="km"), {}, "a_layout must be mk"),
+        (Gemm(64, 64, 64, compute_dtype="float16"), {}, "compute_dtype must be float32"),
+        (Gemm(64, 64, 64, out_dtype="bfloat16"), {}, "out_dtype must be float16 or float32"),
+        (Gemm(64, 64, 63), {"rules": "wgmma"}, "multiple of 16 bytes"),
+        (Gemm(64, 64, 64), {"rules": "wgmma", "machine": Machine(A100, "13.0")}, "needs Hopper"),
+        (Gemm(200_000, 200_000, 64), {}, "GiB of memory"),
+    ],
+)
+def test_what_cannot_be_tuned_is_named_and_the_rest_goes_on(db, gemm, options, cause):
+    refused, other = tune(db, [gemm, Gemm(64, 64, 128)], FakeJobs(), trials=1, **options)
+    assert refused.status == "unsupported"
+    assert cause in refused.reason
+    assert other.status == ("unsupported" if "machine" in options else "measured")

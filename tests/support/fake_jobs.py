@@ -1,0 +1,69 @@
+"""Jobs that compile and run nothing, with a made-up stopwatch that the analytic estimate gets wrong."""
+
+import json
+import math
+from concurrent.futures import Future
+
+from tuner.api.machine import Machine
+from tuner.api.run import Listener, Run, Settings
+from tuner.database import Database
+from tuner.hardware import H100
+from tuner.plan import Kernel, Plan, Schedule
+from tuner.rules.families import families_named
+from tuner.search.features import features_of
+
+MACHINE = Machine(H100, driver="13.0")
+
+
+def made_up_us(gemm, schedule):
+    decisions = schedule.as_dict()
+    dislikes = (
+        0.15 * abs(math.log2(decisions["stages"] / 3))
+        + 0.10 * abs(math.log2(decisions["group_m"] / 2))
+        + 0.20 * decisions.get("dependent_launch", 0)
+        + 0.15 * (decisions.get("store_buffers") != 1)
+    )
+    return features_of(gemm, schedule, H100).estimate_us * (1 + dislikes)
+
+
+def schedule_of(kernel):
+    return Schedule.from_json(json.loads(kernel.cubin))
+
+
+def _done(result):
+    future = Future()
+    future.set_result(result)
+    return future
+
+
+class FakeJobs:
+    """Each `on_` function takes a schedule, and may return a result to give instead of the usual one."""
+
+    build_slots = 4
+
+    def __init__(self, on_build=None, on_measure=None, on_final=None):
+        self.measured, self.finals = [], []
+        self.on_build, self.on_measure, self.on_final = (
+            f or (lambda _: None) for f in (on_build, on_measure, on_final)
+        )
+
+    def build(self, gemm, schedule):
+        return _done(self.on_build(schedule) or Kernel(schedule.key.encode(), Plan(())))
+
+    def measure(self, gemm, kernel):
+        schedule = schedule_of(kernel)
+        self.measured.append(schedule)
+        return _done(self.on_measure(schedule) or made_up_us(gemm, schedule))
+
+    def final(self, gemm, kernels, seconds):
+        self.finals.append([schedule_of(kernel) for kernel in kernels])
+        return _done([self.on_final(schedule) or made_up_us(gemm, schedule) for schedule in self.finals[-1]])
+
+
+def make_run(trials=12, rules=None, machine=MACHINE, **settings):
+    return Run(machine, Settings(families_named(rules), trials, **settings), Listener())
+
+
+def tune(path, gemms, jobs, run=None, **options):
+    with Database(path, create=True) as database:
+        return (run or make_run(**options)).tune(gemms, database, jobs)

@@ -1,0 +1,64 @@
+import pytest
+
+from tests.support.schedules import wgmma, wgmma_variety
+from tuner.compiler.build import source_of
+from tuner.compiler.nvrtc import compile_cuda
+from tuner.hardware import H100
+from tuner.rules.wgmma import WGMMA
+from tuner.workload import Gemm
+
+GEMM = Gemm(1024, 1024, 1024)
+KINDS = [
+    (Gemm(64, 64, 64), "k16.f32.f16.f16"),
+    (Gemm(64, 64, 64, "bfloat16", b_layout="nk", out_dtype="float32"), "k16.f32.bf16.bf16"),
+    (Gemm(64, 64, 64, "int8", b_layout="nk"), "k32.s32.s8.s8"),
+]
+
+
+@pytest.mark.parametrize("index", range(len(wgmma_variety("float16"))))
+def test_each_part_compiles_cleanly_within_its_register_estimate(index):
+    gemm, types = KINDS[index % len(KINDS)]
+    schedule = wgmma_variety(gemm.dtype)[index]
+    source = source_of(gemm, schedule, H100)
+    binary = compile_cuda(source.cuda, H100.arch)
+    assert f"m64n{schedule.as_dict()['tile_n']}{types}" in source.cuda
+    assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
+    assert binary.registers <= WGMMA.footprint(gemm, schedule, H100).registers
+
+
+def test_sizes_and_launch_decisions_do_not_change_the_binary():
+    first = source_of(GEMM, wgmma(64, 64, 64, 4), H100)
+    second = source_of(Gemm(7, 8, 4104), wgmma(64, 64, 64, 4, group_m=2, dependent_launch=1), H100)
+    assert first.cuda == second.cuda
+    assert first.plan != second.plan
+
+
+@pytest.mark.parametrize(
+    ("schedule", "reason"),
+    [
+        (wgmma(96, 64, 64, 4), "tile_m must be"),
+        (wgmma(64, 64, 64, 4, consumers=2), "multiple of 64 rows"),
+        (wgmma(64, 64, 64, 4, ping_pong=1), "ping-pong needs two"),
+        (wgmma(64, 272, 64, 2), "tile_n must be"),
+        (wgmma(64, 64, 48, 4), "tile_k must span"),
+        (wgmma(64, 16, 512, 2), "TMA box"),
+        (wgmma(64, 64, 64, 1), "stages must be"),
+        (wgmma(64, 64, 64, 4, cluster_m=2, cluster_n=2), "cluster must be"),
+        (wgmma(256, 256, 64, 2, consumers=2), "registers a thread"),
+        (wgmma(192, 224, 64, 3, consumers=3), "that a thread starts with"),
+        (wgmma(128, 256, 64, 5, consumers=2), "shared memory"),
+    ],
+)
+def test_illegal_schedules_give_their_reason(schedule, reason):
+    assert reason in "; ".join(WGMMA.violations(GEMM, schedule, H100))
+
+
+def test_the_trace_holds_every_decision():
+    schedule = wgmma(64, 64, 64, 9)
+    trace = WGMMA.trace(GEMM, schedule, H100)
+    samples = [inst for inst in trace.insts if inst.kind.name == "SampleCategorical"]
+    values = [int(inst.attrs[0][int(trace.get_decision(inst))]) for inst in samples]
+    names = [
+        str(inst.attrs[0]).removeprefix("wgmma.") for inst in trace.insts if inst.kind.name == "Annotate"
+    ]
+    assert dict(zip(names, values, strict=True)) == schedule.as_dict()

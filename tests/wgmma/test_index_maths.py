@@ -1,0 +1,110 @@
+"""The kernel's index arithmetic, run on plain integers against the hardware's documented layouts."""
+
+import itertools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.schedules import wgmma, wgmma_variety
+from tuner.intrinsics import tma
+from tuner.intrinsics.wgmma import accumulator_position, descriptor_fields
+from tuner.plan import ceil_div, evaluate
+from tuner.rules.wgmma.layout import Layout
+from tuner.rules.wgmma.tile_order import MAX_TILES, RECIPROCAL_BITS, TileOrder, launch_values, tile_position
+from tuner.workload import Gemm
+
+LAYOUTS = [
+    Layout(Gemm(64, 64, 64, dtype, b_layout=b_layout), schedule)
+    for dtype, b_layout in (("float16", "kn"), ("float16", "nk"), ("int8", "nk"))
+    for schedule in wgmma_variety(dtype)
+]
+
+
+def divide(dividend, reciprocal):
+    assert dividend * reciprocal < 2**64
+    return dividend * reciprocal >> RECIPROCAL_BITS
+
+
+def order_of(rows, columns, group_m):
+    decisions = Layout(Gemm(8, 8, 8), wgmma(64, 32, 64, 2, group_m=group_m, cluster_m=2)).decisions
+    call = {"m": rows * 128 - 127, "n": columns * 32, "multiprocessors": 132}
+    return TileOrder(*(evaluate(value, call) for value in launch_values(decisions)))
+
+
+def position(index, order):
+    return tile_position(index, order, divide, lambda condition, yes, no: yes if condition else no)
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 70), st.integers(1, 40), st.integers(1, 32))
+def test_the_tile_order_visits_each_tile_once(rows, columns, group_m):
+    order = order_of(rows, columns, group_m)
+    visited = [position(index, order) for index in range(order.tiles)]
+    assert sorted(visited) == list(itertools.product(range(rows), range(columns)))
+    assert visited[: order.height] == [(row, 0) for row in range(min(rows, group_m))]
+
+
+@pytest.mark.parametrize("rows", [1, 7, 33, 1447, MAX_TILES])
+def test_reciprocals_are_exact_up_to_the_most_tiles(rows):
+    columns = MAX_TILES // rows
+    order = order_of(rows, columns, 32)
+    assert position(order.tiles - 1, order) == (rows - 1, columns - 1)
+    assert position(order.band_tiles - 1, order) == (order.height - 1, columns - 1)
+
+
+def hardware_swizzle(address, width):
+    """Bits 4 and up are XORed with bits 7 and up: one bit for 32 bytes, two for 64, three for 128."""
+    return address ^ (address >> 7) % (width // 16) << 4
+
+
+def as_loaded(tile):
+    """By shared address, the (outer, k) of the element that the sharers' TMA boxes put there."""
+    columns, rows = tile.box
+    memory = {}
+    for slab, rank, row, column in itertools.product(*map(range, (tile.slabs, tile.sharers, rows, columns))):
+        box = slab * tile.slab_bytes + rank * rows * tile.width
+        assert box % (8 * tile.width) == 0
+        place = rank * rows + row, slab * columns + column
+        address = hardware_swizzle(box + row * tile.width + column * tile.element_bytes, tile.width)
+        memory[address] = place if tile.k_contiguous else place[::-1]
+    return memory
+
+
+def as_read(tile, start, outer, k):
+    """The address from which wgmma takes element (outer, k) of the operand whose descriptor has `start`."""
+    low, high = descriptor_fields(tile.width, tile.slab_bytes)
+    leading, stride, width = (low >> 16) * 16, (high & 0x3FFF) * 16, {1: 128, 2: 64, 3: 32}[high >> 30]
+    row, byte = (outer, k * tile.element_bytes) if tile.k_contiguous else (k, outer * tile.element_bytes)
+    return hardware_swizzle(
+        start + byte // width * leading + row // 8 * stride + row % 8 * width + byte % width, width
+    )
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_wgmma_reads_each_element_where_tma_put_it(layout):
+    decisions, depth = layout.decisions, layout.instruction.k
+    for tile, extent, piece in ((layout.a, decisions.tile_m, 64), (layout.b, decisions.tile_n, 256)):
+        memory = as_loaded(tile)
+        assert len(memory) == extent * decisions.tile_k
+        for outer, k in itertools.product(range(extent), range(decisions.tile_k)):
+            start = tile.offset(outer // piece * piece, k // depth * depth)
+            assert memory[as_read(tile, start, outer % piece, k % depth)] == (outer, k)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_shared_memory_is_aligned_and_holds_all_that_wgmma_reads(layout):
+    assert {size % tma.SHARED_ALIGNMENT_BYTES for size in (layout.a.bytes, layout.b.bytes)} == {0}
+    last_slab = layout.staging_offset - layout.stage_bytes + layout.a.bytes - layout.a.slab_bytes
+    assert last_slab + ceil_div(layout.decisions.tile_m, 64) * 64 * layout.a.width <= layout.barrier_offset
+
+
+@pytest.mark.parametrize("width", [32, 64, 128])
+def test_staging_uses_the_copy_engines_swizzle(width):
+    for row, byte in itertools.product(range(16), range(width)):
+        assert tma.swizzled(row, byte, width) == hardware_swizzle(row * width + byte, width)
+
+
+def test_a_warps_accumulators_cover_its_rows_once():
+    held = [accumulator_position(lane, index) for lane in range(32) for index in range(112 // 2)]
+    assert sorted(held) == list(itertools.product(range(16), range(112)))
