@@ -1,0 +1,20 @@
+# Sourced by the other scripts. `need_venv [EXTRA]` makes .venv, or brings it up to date with pyproject.toml.
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+venv=$root/.venv
+
+need_venv() {
+  local extra=${1:-} python=${PYTHON:-python3}
+  local stamp=$venv/installed-${extra:-base} wanted
+  wanted="$root $(cksum <"$root/pyproject.toml")"
+  [[ -f $stamp && $(<"$stamp") == "$wanted" && -x $venv/bin/python ]] && return
+  if ! "$venv/bin/python" -m pip --version >/dev/null 2>&1; then
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+      echo "error: tuner needs Python 3.11 or later; name one in PYTHON" >&2
+      exit 2
+    fi
+    "$python" -m venv "$venv" >&2
+  fi
+  echo "Installing into $venv ..." >&2
+  "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --editable "$root${extra:+[$extra]}" >&2
+  echo "$wanted" | tee "$venv/installed-base" >"$stamp"
+}
