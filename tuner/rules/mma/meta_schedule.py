@@ -1,7 +1,7 @@
 """The mma rule inside TVM's own tuner:
 
     ms.tune_tir(module, target, work_dir, trials,
-                space=space_generator(gpu), builder=ms.builder.LocalBuilder(f_build=build))
+                space=space_generator("a100"), builder=ms.builder.LocalBuilder(f_build=build))
 
 TVM's `LocalBuilder` needs the package `cloudpickle`.
 

@@ -1,0 +1,1 @@
+"""Times what is served beside CUTLASS and cuBLASLt, and presents the result."""

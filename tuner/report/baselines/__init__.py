@@ -1,0 +1,1 @@
+"""The libraries that we are compared with, as contenders for our gate and stopwatch."""

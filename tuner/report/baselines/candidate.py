@@ -1,0 +1,22 @@
+"""One way in which a library can run a workload."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tuner.errors import TunerError
+from tuner.measure.contender import Operands
+
+
+class BaselineUnavailableError(TunerError):
+    """A library is missing, or cannot run a workload. The message says why, and how to get what is missing."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A `Contender` with a name. `launch` must be fit for graph capture, and raise CudaError if refused."""
+
+    name: str  # unique among a library's candidates for one workload
+    workspace_bytes: int
+    launch: Callable[[Operands], None]
+    # The same kernel with other run-time settings. They are tried only if this one is among the fastest.
+    variants: Callable[[], "list[Candidate]"] = list

@@ -1,0 +1,121 @@
+"""What a report found for one workload, as plain values that can be stored and drawn again."""
+
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from tuner.hardware import Gpu
+from tuner.workload import Gemm
+
+# Two graphs of one kernel differ by up to this much, however tight each one's own samples are.
+LEAST_NOISE = 0.01
+
+
+class Role(StrEnum):
+    TUNER = "tuner"  # what `tuner.load` serves
+    TUNER_PDL_ON = "tuner_pdl_on"  # the same binary with dependent launch, where it is served without
+    TUNER_PDL_OFF = "tuner_pdl_off"  # and the other way round
+    CUBLASLT_DEFAULT = "cublaslt_default"
+    CUBLASLT_TUNED = "cublaslt_tuned"
+    CUTLASS = "cutlass"
+    CONTROL = "control"  # cuBLASLt's default once more, which must tie with itself
+
+
+BASELINES = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED, Role.CUTLASS)
+
+
+class Verdict(StrEnum):
+    WIN = "win"
+    TIE = "tie"
+    LOSS = "loss"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One call's time: the median of the samples, and their quartiles."""
+
+    median_us: float
+    low_us: float
+    high_us: float
+    samples: int
+    clock_mhz: int | None = None  # the multiprocessors', while it ran
+    power_w: int | None = None
+
+    @staticmethod
+    def of(samples_us: Sequence[float]) -> "Timing":
+        low, median, high = statistics.quantiles(samples_us, method="inclusive")
+        return Timing(median, low, high, len(samples_us))
+
+    @property
+    def spread(self) -> float:
+        """The interquartile range, as a share of the median."""
+        return (self.high_us - self.low_us) / self.median_us
+
+
+def noise(first: Timing, second: Timing) -> float:
+    """How far from 1 the ratio of two timings must be to count."""
+    return max(math.hypot(first.spread, second.spread), LEAST_NOISE)
+
+
+def verdict(ours: Timing, theirs: Timing) -> Verdict:
+    if abs(math.log(theirs.median_us / ours.median_us)) <= math.log1p(noise(ours, theirs)):
+        return Verdict.TIE
+    return Verdict.WIN if ours.median_us < theirs.median_us else Verdict.LOSS
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One contender. It has either a burst timing or a reason for its absence."""
+
+    name: str = ""  # of the schedule, kernel or algorithm
+    burst: Timing | None = None
+    sustained: Timing | None = None  # for compute-bound workloads only
+    absent: str = ""
+    tried: int = 0  # the candidates that it is the best of
+    another_run: bool = False  # timed elsewhere, so it has no spread and was not interleaved
+    remarks: tuple[str, ...] = ()  # candidates that failed the gate, another accumulator, ...
+
+    @property
+    def timing(self) -> Timing | None:
+        """The one that verdicts and means use."""
+        return self.sustained or self.burst
+
+
+@dataclass(frozen=True)
+class Comparison:
+    gemm: Gemm
+    gpu: Gpu
+    status: str  # of our record: measured, predicted, missing, or failed if it did not pass the gate here
+    entries: Mapping[Role, Entry]  # always has TUNER; any other may be left out
+    conditions: Mapping[str, str] = field(default_factory=dict)  # date, driver, libraries, power limit, ...
+    search: tuple[tuple[int, float], ...] = ()  # (trial number, time in µs) whenever the best improved
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "workload": {**json.loads(self.gemm.key), "count": self.gemm.count},
+            "gpu": asdict(self.gpu),
+            "status": self.status,
+            "entries": {str(role): asdict(entry) for role, entry in self.entries.items()},
+            "conditions": dict(self.conditions),
+            "search": [list(point) for point in self.search],
+        }
+
+    @staticmethod
+    def from_json(data: Mapping[str, Any]) -> "Comparison":
+        return Comparison(
+            gemm=Gemm(**data["workload"]),
+            gpu=Gpu(**data["gpu"]),
+            status=data["status"],
+            entries={Role(role): _entry(entry) for role, entry in data["entries"].items()},
+            conditions=data["conditions"],
+            search=tuple((number, time_us) for number, time_us in data["search"]),
+        )
+
+
+def _entry(data: Mapping[str, Any]) -> Entry:
+    timings = {name: data[name] and Timing(**data[name]) for name in ("burst", "sustained")}
+    return Entry(**{**data, **timings, "remarks": tuple(data["remarks"])})
