@@ -21,5 +21,9 @@ class CudaError(TunerError, RuntimeError):
     """The CUDA driver is missing, or refused a call."""
 
 
+class DeviceMemoryError(CudaError):
+    """The card's memory ran out, perhaps because another program holds it."""
+
+
 class BuildError(TunerError):
     """A schedule, or the launcher, cannot be compiled."""

@@ -20,7 +20,10 @@ import tuner
 from tuner.shapes import read_shapes
 
 GRAPH_US = 1000
-HEAVY_US = 20  # longer calls get longer runs, for the clock to settle under the power limit
+# Longer calls meet the power limit. In short turns both sides then share one clock, which flatters the one
+# that draws more, so they get long turns as well.
+HEAVY_US = 12
+LONG_TURN_US = 150_000
 
 
 def operand_sets(gemm):
@@ -68,6 +71,23 @@ def replay_us(graphs):
     return [1e3 * start.elapsed_time(end) for start, end in itertools.pairwise(marks)]
 
 
+def timed(graphs, calls, replays, seconds):
+    """Turns of `replays` each. The first half of a long one is left out, while the clock settles."""
+    order, samples = (
+        ["tuner", "torch", "torch", "tuner", "torch", "tuner", "tuner", "torch"],
+        {"tuner": [], "torch": []},
+    )
+    end = time.monotonic() + seconds
+    while not samples["tuner"] or time.monotonic() < end:
+        times = replay_us([graphs[name] for name in order for _ in range(replays)])
+        for turn, name in enumerate(order):
+            samples[name].append(
+                statistics.fmean(times[turn * replays + replays // 2 : (turn + 1) * replays]) / calls
+            )
+    medians = {f"{name}_us": statistics.median(times) for name, times in samples.items()}
+    return medians | {"speedup": medians["torch_us"] / medians["tuner_us"]}
+
+
 def compare(gemm, kernels):
     sets = operand_sets(gemm)
     products = {"tuner": kernels.matmul, "torch": torch._int_mm if gemm.dtype == "int8" else torch.mm}
@@ -75,16 +95,11 @@ def compare(gemm, kernels):
     (lap_us,) = replay_us([captured(kernels.matmul, sets)])
     calls = sets * math.ceil(GRAPH_US / lap_us)
     graphs = {name: captured(product, calls) for name, product in products.items()}
-    order, samples = (
-        ["tuner", "torch", "torch", "tuner", "torch", "tuner", "tuner", "torch"],
-        {"tuner": [], "torch": []},
-    )
-    end = time.monotonic() + (1.5 if lap_us / len(sets) > HEAVY_US else 0.3)
-    while time.monotonic() < end:
-        for name, time_us in zip(order, replay_us([graphs[name] for name in order]), strict=True):
-            samples[name].append(time_us / len(calls))
-    medians = {f"{name}_us": statistics.median(times[len(times) // 4 :]) for name, times in samples.items()}
-    return {**medians, "speedup": medians["torch_us"] / medians["tuner_us"], **errors}
+    row = timed(graphs, len(calls), replays=1, seconds=0.3)
+    if lap_us / len(sets) > HEAVY_US:
+        replays = math.ceil(LONG_TURN_US / (lap_us * len(calls) / len(sets)))
+        row = timed(graphs, len(calls), replays, seconds=0) | {"short_turns": row}
+    return row | errors
 
 
 def main():

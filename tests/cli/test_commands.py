@@ -87,6 +87,7 @@ def test_db_list_gives_speeds_only_for_measured_records(tuned, tmp_path):
         (["tune", "8x8x8", "--trials", "-1"], 2, "trials must be"),
         (["tune", "8x8x8", "--budget", "nan"], 2, "budget must be"),
         (["tune", "8x8x8", "--db", "bad.csv"], 2, "bad.csv is not a tuner database"),
+        (["db", "list", "--db", "~no-such-user/x.db"], 2, "is not a path to a database"),
         (["db", "list"], 2, "there is no database at logs/records.db"),
     ],
 )

@@ -107,7 +107,7 @@ def test_a_build_process_that_dies_fails_one_candidate_only():
     with LocalJobs(H100) as jobs:
         failure = jobs.build(GEMM, Fatal()).result()
         assert (failure.outcome, failure.detail) == (
-            Outcome.BUILD_FAILED,
+            Outcome.ABORTED,
             "the process exited with status 3.",
         )
         assert isinstance(jobs.build(GEMM, wgmma(64, 16, 64, 2)).result(), Kernel)

@@ -72,6 +72,12 @@ def test_the_winning_binary_is_launched_in_the_callers_stream(call):
     assert (launch["grid"], launch["cluster"], launch["dependent"], launch["stream"]) == ([12, 1, 1], 2, 1, 7)
 
 
+def test_other_pitches_reuse_the_loaded_kernel(call):
+    padded = f"Tensor({B}, 96, width, view=lambda x: x[:, :72].T)"
+    events = call(f"[kernels.matmul(a, {padded}, out=c, stream=7) for width in (72, 80, 88)]")
+    assert [sum(kind in event for event in events) for kind in ("load", "launch")] == [1, 3]
+
+
 def test_every_operator_and_a_workspace_that_belongs_to_the_call(call):
     value = minimum(Call.m * 3 - 1, 999) // 7 % 50 + Call.n.equals(96) * 100 + Call.k.at_most(71) * 1000
     step = Launch(
@@ -109,6 +115,7 @@ def test_serving_imports_no_compiler_or_model(call):
         (f"a, b, out=Tensor({A + 64}, 200, 96)", "out must not lie within"),
         (f"Tensor({A}, 200, 64), b, out=c", "the inner sizes differ"),
         ("a, b, out=c, out_dtype='float32'", "out is float16, but out_dtype is float32"),
+        (f"a, b, out=Tensor({C}, 200, 96, 'int32')", "out_dtype must be float16 or float32, not int32"),
         ("a.array, b, out=c", "a must be on a CUDA device"),
         ("[[1.0]], b, out=c", "must be a PyTorch or DLPack tensor, not list"),
         ("a, b", "pass out= and stream="),

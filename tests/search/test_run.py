@@ -90,11 +90,52 @@ def test_failed_builds_are_recorded_and_cost_no_trial(db):
 
 @pytest.mark.parametrize("stage", ["on_build", "on_measure", "on_final"])
 def test_a_shape_whose_candidates_all_fail_gets_the_cause_and_no_record(db, stage):
-    failure = Failure(Outcome.BUILD_FAILED if stage == "on_build" else Outcome.FAULT, "planted")
+    failure = Failure(Outcome.BUILD_FAILED if stage == "on_build" else Outcome.WRONG_RESULT, "planted")
     (result,) = tune(db, [GEMM], FakeJobs(**{stage: lambda _: failure}))
     assert (result.status, result.time_us, result.schedule) == ("failed", None, None)
     assert "planted" in result.reason
     assert stored(db, "records") == []
+
+
+@pytest.mark.parametrize("outcome", [Outcome.ABORTED, Outcome.HANG, Outcome.FAULT])
+def test_a_card_in_trouble_costs_no_record_and_no_trial(db, outcome):
+    tune(db, [GEMM], FakeJobs())
+    before = stored(db, "records")
+    (troubled,) = tune(db, [GEMM], FakeJobs(on_final=lambda _: Failure(outcome, "planted")), trials=13)
+    assert (troubled.status, "planted" in troubled.reason, stored(db, "records")) == ("failed", True, before)
+    assert tune(db, [GEMM], FakeJobs(), trials=13)[0].status == "measured"
+    assert {trial.outcome for trial in stored(db, "trials")} == {Outcome.TIMED}
+
+
+def test_builds_that_were_killed_are_tried_again_by_the_next_run(db):
+    killed = FakeJobs(on_build=lambda _: Failure(Outcome.ABORTED, "killed"))
+    assert [tune(db, [GEMM], jobs)[0].status for jobs in (killed, FakeJobs())] == ["failed", "measured"]
+
+
+def test_a_stale_winner_that_is_not_rebuilt_keeps_its_place_unless_beaten(db):
+    (old,) = tune(db, [GEMM], FakeJobs())
+    jobs = FakeJobs(
+        on_build=lambda schedule: Failure(Outcome.ABORTED, "") if schedule == old.schedule else None,
+        on_final=lambda schedule: None if schedule == old.schedule else 99.0,
+    )
+    assert tune(db, [GEMM], jobs, machine=replace(MACHINE, driver="13.1")) == [old]
+
+
+def test_a_run_leaves_the_record_that_another_stored_during_its_final(db):
+    tune(
+        db,
+        [GEMM],
+        FakeJobs(on_final=lambda _: tune(db, [GEMM], FakeJobs(), rules="wgmma") and None),
+        rules="mma",
+    )
+    assert {record.schedule.rule for record in stored(db, "records")} == {"mma", "wgmma"}
+
+
+def test_predicting_for_one_family_leaves_the_served_record(db):
+    gemm, absent = Gemm(4096, 4096, 4096), Machine(H100, absence="no driver")
+    wide, narrow = (tune(db, [gemm], FakeJobs(), machine=absent, rules=rules)[0] for rules in (None, "mma"))
+    assert (wide.schedule.rule, narrow.schedule.rule) == ("wgmma", "mma")
+    assert [record.schedule for record in best_records(stored(db, "records"))] == [wide.schedule]
 
 
 def test_one_family_neither_displaces_nor_uses_up_the_other(db):

@@ -100,7 +100,7 @@ class Run:
         try:
             record = search.measure(self.settings.trials, progressed) if self.measures else search.predict()
         except (CudaError, WorkerDiedError, WorkerTimeoutError) as error:
-            return self._failed(gemm, f"the card could not be set up for it: {error}")
+            return self._failed(gemm, f"the card failed, and a later run can try again: {error}")
         if record is not None:
             return _result_of(gemm, record)
         if self.budget.interrupted:

@@ -9,6 +9,7 @@ from tuner.cli import output
 from tuner.cli.options import Db, Json
 from tuner.database import DEFAULT_PATH, Database, best_records
 from tuner.database.jsonl import json_lines
+from tuner.rules.families import describe
 
 app = typer.Typer(help="Look into a database.", no_args_is_help=True)
 
@@ -40,7 +41,7 @@ def list_records(db: Db = Path(DEFAULT_PATH), as_json: Json = False) -> None:
                 record.gpu.name,
                 status,
                 *speed,
-                output.describe(record.schedule),
+                describe(record.schedule),
             ]
         )
     if not as_json:

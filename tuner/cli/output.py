@@ -12,7 +12,6 @@ from rich.table import Table
 from tuner.hardware import Gpu
 from tuner.measure.floor import floor_us
 from tuner.plan import Schedule
-from tuner.rules.families import FAMILIES
 from tuner.workload import Gemm
 
 SHAPE_HEADINGS = ("shape", "types", "B")
@@ -33,11 +32,6 @@ def speed_cells(gemm: Gemm, gpu: Gpu, time_us: float | None) -> list[str]:
     if time_us is None:
         return ["-"] * len(SPEED_HEADINGS)
     return [f"{time_us:.2f}", f"{gemm.flops / time_us / 1e6:.1f}", f"{floor_us(gemm, gpu) / time_us:.0%}"]
-
-
-def describe(schedule: Schedule) -> str:
-    family = FAMILIES.get(schedule.rule)
-    return str(schedule) if family is None else family.describe(schedule)
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

@@ -1,6 +1,8 @@
 """A run's progress on stderr: a bar on a terminal, and a line a shape anywhere."""
 
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from rich.console import Console
@@ -11,18 +13,32 @@ from tuner.api.run import Listener
 from tuner.workload import Gemm
 
 
+def _bar() -> Progress:
+    console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
+    return Progress(
+        *columns, console=console, transient=True, redirect_stdout=False, disable=not console.is_terminal
+    )
+
+
+@contextmanager
+def counting(what: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function that takes how many are done, and of how many."""
+    with _bar() as bar:
+        task = bar.add_task(what)
+
+        def progressed(done: int, total: int) -> None:
+            bar.update(task, description=f"{what}: {done}/{total}", completed=done, total=total)
+            if bar.disable and done < total:
+                bar.console.print(f"{what}: {done}/{total}")
+
+        yield progressed
+
+
 class ProgressBar(Listener):
     def __init__(self, shapes: int, trials: int) -> None:
         self._shapes, self._trials, self._done = shapes, trials, 0
-        self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-        self._bar = Progress(
-            *columns,
-            console=self._console,
-            transient=True,
-            redirect_stdout=False,
-            disable=not self._console.is_terminal,
-        )
+        self._bar = _bar()
         self._task = self._bar.add_task("starting", total=shapes)
         self._started = time.monotonic()
 
@@ -45,4 +61,4 @@ class ProgressBar(Listener):
         self._done += 1
         seconds, self._started = time.monotonic() - self._started, time.monotonic()
         outcome = result.status if result.time_us is None else f"{result.time_us:.2f} µs"
-        self._console.print(f"[{self._done}/{self._shapes}] {result.gemm}: {outcome} ({seconds:.1f} s)")
+        self._bar.console.print(f"[{self._done}/{self._shapes}] {result.gemm}: {outcome} ({seconds:.1f} s)")

@@ -12,7 +12,7 @@ from tuner.cli import output
 from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
 from tuner.database import DEFAULT_PATH
 from tuner.hardware import Gpu
-from tuner.rules.families import families_named
+from tuner.rules.families import describe, families_named
 from tuner.shapes import read_shapes
 
 INTERRUPTED = 130
@@ -77,7 +77,7 @@ def _print_results(results: list[Result], gpu: Gpu, as_json: bool) -> None:
             *output.shape_cells(each.gemm),
             each.status,
             *output.speed_cells(each.gemm, gpu, each.time_us),
-            each.reason if each.schedule is None else output.describe(each.schedule),
+            each.reason if each.schedule is None else describe(each.schedule),
         ]
         for each in results
     ]

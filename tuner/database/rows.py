@@ -13,6 +13,7 @@ class Outcome(StrEnum):
     TIMED = "timed"
     BUILD_FAILED = "build_failed"
     REJECTED = "rejected"  # it compiled, but spills or has its wgmma serialised
+    ABORTED = "aborted"  # for want of memory or time, which says nothing of the schedule
     LAUNCH_FAILED = "launch_failed"
     WRONG_RESULT = "wrong_result"
     OUT_OF_BOUNDS = "out_of_bounds"
@@ -22,7 +23,7 @@ class Outcome(StrEnum):
 
     @property
     def reached_gpu(self) -> bool:
-        return self not in (Outcome.BUILD_FAILED, Outcome.REJECTED)
+        return self not in (Outcome.BUILD_FAILED, Outcome.REJECTED, Outcome.ABORTED)
 
 
 @dataclass(frozen=True)

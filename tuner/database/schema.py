@@ -32,6 +32,10 @@ _STATEMENTS = (
         binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL
     )""",
     "CREATE INDEX records_by_workload ON records (workload, gpu)",
+    """CREATE TABLE comparisons (
+        id INTEGER PRIMARY KEY, workload INTEGER NOT NULL REFERENCES workloads,
+        gpu INTEGER NOT NULL REFERENCES gpus, data TEXT NOT NULL
+    )""",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )

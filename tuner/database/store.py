@@ -6,7 +6,7 @@ import json
 import os
 import sqlite3
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from tuner.database.rows import Environment, Outcome, Record, Status, Trial
 from tuner.database.schema import connect
-from tuner.errors import DatabaseError
+from tuner.errors import DatabaseError, InputError
 from tuner.hardware import Gpu
 from tuner.plan import Kernel, Schedule
 from tuner.plan.storage import plan_from_json, plan_to_json
@@ -23,13 +23,13 @@ from tuner.workload import Gemm
 DEFAULT_PATH = "logs/records.db"
 
 _CONTEXT_COLUMNS = "workloads.key AS workload_key, gpus.description, environments.key AS environment_key"
-_CONTEXT_JOINS = """JOIN workloads ON workloads.id = workload JOIN gpus ON gpus.id = gpu
-    JOIN environments ON environments.id = environment"""
+_SUBJECT_JOINS = "JOIN workloads ON workloads.id = workload JOIN gpus ON gpus.id = gpu"
+_CONTEXT_JOINS = f"{_SUBJECT_JOINS} JOIN environments ON environments.id = environment"
 
 
 class Database:
     def __init__(self, path: str | os.PathLike[str], *, create: bool = False) -> None:
-        self.path = Path(path).expanduser()
+        self.path = _as_path(path)
         with self._explained():
             self._connection = connect(self.path, create)
 
@@ -52,14 +52,16 @@ class Database:
             rows = self._connection.execute(f"{query} ORDER BY trials.id DESC LIMIT ?", (*values, newest))
             return [_trial(row) for row in rows][::-1]
 
-    def replace_records(self, gemm: Gemm, gpu: Gpu, status: Status, records: Sequence[Record]) -> None:
-        """Makes `records` the only ones of their workload, card and status. Trials stay."""
+    def replace_records(
+        self, gemm: Gemm, gpu: Gpu, status: Status, records: Sequence[Record], rules: Iterable[str] = ()
+    ) -> None:
+        """Each record takes its family's place. The families in `rules` lose theirs in any case."""
         with self._transaction():
-            self._connection.execute(
-                """DELETE FROM records WHERE status = ?
+            self._connection.executemany(
+                """DELETE FROM records WHERE status = ? AND json_extract(schedule, '$.rule') = ?
                 AND workload = (SELECT id FROM workloads WHERE key = ?)
                 AND gpu = (SELECT id FROM gpus WHERE key = ?)""",
-                (status, gemm.key, gpu.key),
+                [(status, rule, gemm.key, gpu.key) for rule in {*rules, *(r.schedule.rule for r in records)}],
             )
             for record in records:
                 self._insert_record(record)
@@ -73,6 +75,17 @@ class Database:
             ORDER BY workload, records.id"""
         with self._explained():
             return [self._record(row) for row in self._connection.execute(query, values)]
+
+    def add_comparison(self, gemm: Gemm, gpu: Gpu, data: dict[str, Any]) -> None:
+        with self._transaction():
+            self._insert("comparisons", self._subject(gemm, gpu) | {"data": json.dumps(data)})
+
+    def latest_comparison(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any] | None:
+        where, values = _filter(gemm, gpu)
+        query = f"SELECT data FROM comparisons {_SUBJECT_JOINS} {where} ORDER BY comparisons.id DESC LIMIT 1"
+        with self._explained():
+            row = self._connection.execute(query, values).fetchone()
+            return None if row is None else json.loads(row["data"])
 
     def _record(self, row: sqlite3.Row) -> Record:
         gemm, gpu, schedule, environment = _context(row)
@@ -98,10 +111,15 @@ class Database:
 
     def _context(self, row: Trial | Record) -> dict[str, Any]:
         return {
-            "workload": self._id("workloads", row.gemm.key),
-            "gpu": self._id("gpus", row.gpu.key, description=json.dumps(asdict(row.gpu))),
+            **self._subject(row.gemm, row.gpu),
             "environment": self._id("environments", json.dumps(asdict(row.environment), sort_keys=True)),
             "schedule": row.schedule.key,
+        }
+
+    def _subject(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any]:
+        return {
+            "workload": self._id("workloads", gemm.key),
+            "gpu": self._id("gpus", gpu.key, description=json.dumps(asdict(gpu))),
         }
 
     def _id(self, table: str, key: str, **columns: object) -> int:
@@ -126,8 +144,15 @@ class Database:
             if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
                 raise DatabaseError(f"{self.path} is not a tuner database") from error
             raise DatabaseError(f"cannot use the database {self.path}: {error}") from error
-        except (ValueError, zlib.error) as error:
+        except (ValueError, TypeError, KeyError, zlib.error) as error:
             raise DatabaseError(f"{self.path} is damaged: {error}") from error
+
+
+def _as_path(path: str | os.PathLike[str]) -> Path:
+    try:
+        return Path(path).expanduser()
+    except (TypeError, RuntimeError) as error:
+        raise InputError(f"{path!r} is not a path to a database: {error}") from error
 
 
 def _checksum(data: bytes) -> str:

@@ -22,7 +22,7 @@ TARGETS = {
 
 
 def target_named(name: str) -> Gpu:
-    gpu = TARGETS.get(name.strip().lower())
+    gpu = TARGETS.get(str(name).strip().lower())
     if gpu is None:
         raise InputError(f"unknown target {name!r}; the targets are {', '.join(TARGETS)}")
     return gpu

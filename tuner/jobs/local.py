@@ -58,6 +58,6 @@ class LocalJobs:
         try:
             return builder.call("build", gemm, schedule, self._gpu, timeout_s=BUILD_TIMEOUT_S)
         except (WorkerDiedError, WorkerTimeoutError) as error:
-            return Failure(Outcome.BUILD_FAILED, str(error))
+            return Failure(Outcome.ABORTED, str(error))
         finally:
             self._idle_builders.put(builder)

@@ -3,25 +3,30 @@
 import statistics
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tuner.database import Failure, Outcome
 from tuner.errors import CudaError
 from tuner.measure.contender import Contender, KernelContender
 from tuner.measure.data import Data
 from tuner.measure.driver import Device
+from tuner.measure.floor import is_power_limited
 from tuner.measure.gate import Gate
 from tuner.measure.harness import Harness
 from tuner.measure.stopwatch import Stopwatch
-from tuner.plan import Kernel
 from tuner.runtime.devices import gpu_at
 from tuner.workload import Gemm
+
+RACE_ROUNDS = 2
 
 _Result = TypeVar("_Result")
 
 
 class Bench:
-    """A CudaError that escapes means that the context is lost, and the process must be replaced."""
+    """A kernel here is whatever `_load` turns into a contender.
+
+    A CudaError that escapes means that the context is lost, and the process must be replaced.
+    """
 
     def __init__(self, ordinal: int) -> None:
         self._gpu = gpu_at(ordinal)
@@ -39,25 +44,33 @@ class Bench:
             self._gemm = gemm
         self._gate.use(data)
 
-    def check(self, kernel: Kernel, data: Data, runs: int) -> Failure | None:
+    def check(self, kernel: Any, data: Data, runs: int) -> Failure | None:
         return self._with_loaded(kernel, lambda contender: self._gate.check(contender, data, runs))
 
-    def measure(self, kernel: Kernel) -> float | Failure:
+    def measure(self, kernel: Any) -> float | Failure:
         return self._with_loaded(
             kernel,
             lambda contender: self._gate.check(contender, Data.EXACT) or self._stopwatch.quick_us(contender),
         )
 
-    def race(self, kernels: list[Kernel], seconds: float) -> list[float]:
+    def race(self, kernels: list[Any], seconds: float) -> list[float]:
+        """Sustained times where the power limit matters, and burst times elsewhere."""
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
-            return [statistics.median(samples) for samples in self._stopwatch.race(contenders, seconds)]
+            if is_power_limited(self._workload, self._gpu):
+                turn_s = seconds / (RACE_ROUNDS * (len(kernels) + 1))
+                return list(map(statistics.fmean, self._stopwatch.sustained(contenders, RACE_ROUNDS, turn_s)))
+            return list(map(statistics.median, self._stopwatch.burst(contenders, seconds)))
 
-    def _load(self, kernel: Kernel, owner: ExitStack) -> Contender:
+    @property
+    def _workload(self) -> Gemm:
         assert self._gemm is not None, "`prepare` comes first"
-        return KernelContender(kernel, self._gemm, self._gpu, self._harness.device, owner)
+        return self._gemm
 
-    def _with_loaded(self, kernel: Kernel, use: Callable[[Contender], _Result]) -> _Result | Failure:
+    def _load(self, kernel: Any, owner: ExitStack) -> Contender:
+        return KernelContender(kernel, self._workload, self._gpu, self._harness.device, owner)
+
+    def _with_loaded(self, kernel: Any, use: Callable[[Contender], _Result]) -> _Result | Failure:
         owner = ExitStack()
         try:
             contender = self._load(kernel, owner)

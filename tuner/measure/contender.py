@@ -22,7 +22,8 @@ class Operands(NamedTuple):
 
 
 class Contender(Protocol):
-    workspace_bytes: int
+    @property
+    def workspace_bytes(self) -> int: ...
 
     def launch(self, operands: Operands) -> None:
         """Puts one product in the device's stream, or raises CudaError."""

@@ -7,13 +7,14 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
-from tuner.errors import CudaError
+from tuner.errors import CudaError, DeviceMemoryError
 
 
 def call(function: Callable[..., Any], *arguments: object) -> Any:
     status, *results = function(*arguments)
     if status != cu.CUresult.CUDA_SUCCESS:
-        raise CudaError(f"{status.name} in {function.__name__}")
+        is_full = status == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY
+        raise (DeviceMemoryError if is_full else CudaError)(f"{status.name} in {function.__name__}")
     return results[0] if results else None
 
 

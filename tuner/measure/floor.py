@@ -5,6 +5,8 @@ from tuner.workload import DTYPE_BITS, Gemm
 
 # Rotation leaves a little of each input in the L2, so a real time can dip under the memory floor.
 IMPOSSIBLE_SHARE = 0.8
+# Shorter calls leave the tensor cores idle for so much of the time that the card stays under its limit.
+POWER_LIMITED_US = 5.0
 
 
 def math_floor_us(gemm: Gemm, gpu: Gpu) -> float:
@@ -14,3 +16,8 @@ def math_floor_us(gemm: Gemm, gpu: Gpu) -> float:
 def floor_us(gemm: Gemm, gpu: Gpu) -> float:
     """The tensor cores at the highest clock, or each matrix crossing the memory bus once: the slower."""
     return max(math_floor_us(gemm, gpu), gpu.memory_us(gemm.bytes_moved))
+
+
+def is_power_limited(gemm: Gemm, gpu: Gpu) -> bool:
+    """Whether it is compute-bound, and long enough that repeated calls lower the card's clock."""
+    return math_floor_us(gemm, gpu) >= max(floor_us(gemm, gpu), POWER_LIMITED_US)

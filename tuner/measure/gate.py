@@ -82,6 +82,7 @@ class Gate:
         try:
             contender.launch(Operands(self._a.address, self._b.address, self._c.address, workspace.address))
         except CudaError as error:
+            self._harness.device.synchronize()  # raises if the refusal came from a fault
             return Failure(Outcome.LAUNCH_FAILED, str(error))
         self._harness.device.synchronize()
         return None

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner.database import Failure, Outcome
-from tuner.errors import CudaError
+from tuner.errors import CudaError, DeviceMemoryError
 from tuner.hardware import Gpu
 from tuner.measure.data import Data
 from tuner.measure.floor import IMPOSSIBLE_SHARE, floor_us
 from tuner.measure.gate import Gate
 from tuner.measure.rotation import Rotation
 from tuner.measure.worker import Worker, WorkerDiedError, WorkerTimeoutError
-from tuner.plan import Kernel
 from tuner.workload import Gemm
 
 HANG_S = 5.0
@@ -29,34 +28,39 @@ class Referee:
         """`worker` serves a `Bench`."""
         self._worker, self._gpu = worker, gpu
 
-    def measure(self, gemm: Gemm, kernel: Kernel) -> float | Failure:
+    def measure(self, gemm: Gemm, kernel: object) -> float | Failure:
         """The exact gate, then a short timing."""
-        return self._plausible(gemm, self._ask(gemm, Data.EXACT, "measure", kernel))
+        return self._plausible(gemm, self.ask(gemm, Data.EXACT, "measure", kernel))
 
-    def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> list[float | Failure]:
+    def final(self, gemm: Gemm, kernels: Sequence[object], seconds: float) -> list[float | Failure]:
         """Every check on each kernel, then a race of about `seconds` between those that pass."""
-        results: dict[int, float | Failure] = {}
+        results: dict[int, float | Failure] = dict(self.check(gemm, kernels))
+        sound = [index for index in range(len(kernels)) if index not in results]
+        results.update(zip(sound, self.race(gemm, [kernels[index] for index in sound], seconds), strict=True))
+        return [results[index] for index in range(len(kernels))]
+
+    def check(self, gemm: Gemm, kernels: Sequence[object]) -> dict[int, Failure]:
+        """Every check on each kernel. Returns the failures, by index."""
+        failures: dict[int, Failure] = {}
         for data, runs in FINAL_RUNS.items():
             for index, kernel in enumerate(kernels):
-                if index not in results and (failure := self._ask(gemm, data, "check", kernel, data, runs)):
-                    results[index] = failure
-        sound = [index for index in range(len(kernels)) if index not in results]
-        if sound:
-            results.update(
-                zip(sound, self._race(gemm, [kernels[index] for index in sound], seconds), strict=True)
-            )
-        return [self._plausible(gemm, results[index]) for index in range(len(kernels))]
+                if index not in failures and (failure := self.ask(gemm, data, "check", kernel, data, runs)):
+                    failures[index] = failure
+        return failures
 
-    def _race(self, gemm: Gemm, kernels: list[Kernel], seconds: float) -> list[float | Failure]:
-        times = self._ask(gemm, Data.POSITIVE, "race", kernels, seconds, patience=1 + len(kernels))
+    def race(self, gemm: Gemm, kernels: Sequence[object], seconds: float) -> list[float | Failure]:
+        if not kernels:
+            return []
+        times = self.ask(gemm, Data.POSITIVE, "race", kernels, seconds, patience=1 + len(kernels))
         if not isinstance(times, Failure):
-            return times
+            return [self._plausible(gemm, time_us) for time_us in times]
         if len(kernels) == 1:
             return [times]
         # A race cannot tell whose fault it was, so each runs alone.
-        return [self._race(gemm, [kernel], seconds)[0] for kernel in kernels]
+        return [self.race(gemm, [kernel], seconds / len(kernels))[0] for kernel in kernels]
 
-    def _ask(self, gemm: Gemm, data: Data, method: str, *arguments: object, patience: int = 1) -> Any:
+    def ask(self, gemm: Gemm, data: Data, method: str, *arguments: object, patience: int = 1) -> Any:
+        """Calls a method of the bench, with the time limit of `patience` candidates. May return a Failure."""
         # A failure here is the workload's or the card's, so it is raised rather than blamed on a kernel.
         # The limit allows for cards whose float64 runs at 0.1 TFLOP/s.
         self._worker.call("prepare", gemm, data, timeout_s=120 + gemm.flops / 1e11 + gemm.k / 1e6)
@@ -66,9 +70,14 @@ class Referee:
         except WorkerTimeoutError as error:
             return Failure(Outcome.HANG, str(error))
         except (WorkerDiedError, CudaError) as error:
-            result = Failure(Outcome.FAULT, str(error))
-        # After a stray write or a refused launch, neither the buffers nor the context can be trusted.
-        if isinstance(result, Failure) and result.outcome is not Outcome.WRONG_RESULT:
+            result = Failure(
+                Outcome.ABORTED if isinstance(error, DeviceMemoryError) else Outcome.FAULT, str(error)
+            )
+        # After a stray write or a fault, neither the buffers nor the context can be trusted.
+        if isinstance(result, Failure) and result.outcome not in (
+            Outcome.WRONG_RESULT,
+            Outcome.LAUNCH_FAILED,
+        ):
             self._worker.replace()
         return result
 

@@ -4,6 +4,7 @@ import functools
 import math
 import random
 import statistics
+import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -19,8 +20,10 @@ VERSION = 1  # raised whenever the gate or the stopwatch changes what a trial me
 GRAPH_US = 1000.0  # long enough that the few microseconds between replays do not count
 QUICK_REPLAYS = 3
 QUICK_US = 20_000.0
-MIN_ROUNDS = 8
-_ROUNDS_AT_ONCE = 4
+MIN_BURST_ROUNDS = 8
+REST_MULTIPLE = 4
+WARM_UP_S = 0.3
+SETTLING_SHARE = 0.4
 
 
 class _Graph(NamedTuple):
@@ -54,27 +57,55 @@ class Stopwatch:
             _, *samples = self._device.time_us([graph.replay] * (1 + replays), self._flush)
         return statistics.median(samples) / graph.calls
 
-    def race(self, contenders: Sequence[Contender], seconds: float) -> list[list[float]]:
-        """Samples of one call's time for each contender, interleaved under continuous load.
+    def burst(self, contenders: Sequence[Contender], seconds: float, rest: bool = False) -> list[list[float]]:
+        """Samples of one call's time for each contender, which take turns of one replay in a changing order.
 
-        The order changes every round. The first quarter of the rounds lets the clocks settle, and is dropped.
+        With `rest`, the card idles between turns for long enough to stay under its power limit.
         """
         with ExitStack() as owner:
             graphs = [self._graph(contender, owner) for contender in contenders]
             samples: list[list[float]] = [[] for _ in graphs]
-            shuffler, spent_us = random.Random(0), 0.0
-            while spent_us < seconds * 1e6 or len(samples[0]) < MIN_ROUNDS:
-                order = [
-                    i
-                    for _ in range(_ROUNDS_AT_ONCE)
-                    for i in shuffler.sample(range(len(graphs)), len(graphs))
-                ]
-                # The first replay finds the stream idle, so its time includes the host's.
-                _, *times = self._device.time_us([graphs[i].replay for i in (order[-1], *order)], self._flush)
-                for index, time_us in zip(order, times, strict=True):
-                    samples[index].append(time_us / graphs[index].calls)
-                spent_us += sum(times)
+            shuffler, end = random.Random(0), time.monotonic() + seconds
+            while time.monotonic() < end or len(samples[0]) < MIN_BURST_ROUNDS:
+                order = shuffler.sample(range(len(graphs)), len(graphs))
+                for turns in [[index] for index in order] if rest else [order]:
+                    # The first replay finds the stream idle, so its time includes the host's.
+                    _, *times = self._device.time_us(
+                        [graphs[i].replay for i in (turns[-1], *turns)], self._flush
+                    )
+                    for index, time_us in zip(turns, times, strict=True):
+                        samples[index].append(time_us / graphs[index].calls)
+                    time.sleep(rest * REST_MULTIPLE * sum(times) / 1e6)
         return [each[len(each) // 4 :] for each in samples]
+
+    def sustained(
+        self,
+        contenders: Sequence[Contender],
+        rounds: int,
+        turn_s: float,
+        after_turn: Callable[[int], None] | None = None,
+    ) -> list[list[float]]:
+        """A sample for each turn of continuous load, in which a contender's own power draw sets the clock.
+
+        Short turns would share one clock, and flatter the contender that draws more. The start of each turn
+        is left out, while the clock settles. `after_turn` gets the index of the contender that has just run.
+        """
+        with ExitStack() as owner:
+            graphs = [self._graph(contender, owner) for contender in contenders]
+            samples: list[list[float]] = [[] for _ in graphs]
+            shuffler = random.Random(0)
+            self._turn(graphs[0], min(WARM_UP_S, rounds * turn_s))
+            for _ in range(rounds):
+                for index in shuffler.sample(range(len(graphs)), len(graphs)):
+                    samples[index].append(self._turn(graphs[index], turn_s))
+                    if after_turn is not None:
+                        after_turn(index)
+        return samples
+
+    def _turn(self, graph: _Graph, seconds: float) -> float:
+        (replay_us,) = self._device.time_us([graph.replay], self._flush)
+        times = self._device.time_us([graph.replay] * max(round(seconds * 1e6 / replay_us), 2), self._flush)
+        return statistics.fmean(times[math.ceil(SETTLING_SHARE * len(times)) :]) / graph.calls
 
     def _graph(self, contender: Contender, owner: ExitStack) -> _Graph:
         workspace = (

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from tuner.database import Record, Status, best_records
 from tuner.errors import MissingRecordError
 from tuner.hardware import Gpu
-from tuner.workload import Gemm
+from tuner.workload import Gemm, untunable
 
 
 class Catalogue:
@@ -38,6 +38,8 @@ class Catalogue:
         return record
 
     def _explain_miss(self, gemm: Gemm, gpu: Gpu, known: list[Record], runnable: list[Record]) -> str:
+        if reasons := list(untunable(gemm)):
+            return f"no kernel runs {gemm}: {'; '.join(reasons)}"
         if runnable:
             found = " It has a predicted one, never run or checked, which allow_predicted=True would serve."
         elif known:

@@ -25,7 +25,8 @@ class Kernels:
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
-        self._served: dict[tuple[object, ...], _Served] = {}
+        self._served: dict[tuple[object, ...], _Served] = {}  # by what a call shows
+        self._loaded: dict[tuple[Gemm, int], LoadedKernel] = {}  # by workload and device
 
     def matmul(
         self, a: Any, b: Any, out: Any = None, out_dtype: Any = None, *, stream: int | None = None
@@ -76,7 +77,8 @@ class Kernels:
             gemms = [Gemm(*sizes, a.dtype, b_layout=layout, out_dtype=out.dtype) for layout in layouts]
             gpu = gpu_at(a.device)
             record = self._catalogue.choose(gemms, gpu)
-            kernel = LoadedKernel(record.kernel, a.device)
+            kernel = self._loaded.get((record.gemm, a.device)) or LoadedKernel(record.kernel, a.device)
+            self._loaded[record.gemm, a.device] = kernel
             served = self._served[key] = _Served(kernel, record.gemm.b_layout == "nk", gpu.multiprocessors)
         return served
 

@@ -3,44 +3,63 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tuner.database import Failure, Record, Status
+from tuner.database import Failure, Outcome, Record, Status
+from tuner.errors import CudaError
 from tuner.jobs import Jobs
-from tuner.measure.floor import math_floor_us
+from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
+from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
 
 FINALISTS = 8
 FINALIST_MARGIN = 1.15  # over the fastest trial; a short timing is not wrong by more
 RACE_S = 0.2
-# Past this much math a call, the card meets its power limit, and its clock takes a while to settle.
-POWER_LIMITED_US = 10.0
-POWER_LIMITED_RACE_S = 1.5
+POWER_LIMITED_RACE_S = 1.8
+_STALLS = (Outcome.FAULT, Outcome.HANG, Outcome.LAUNCH_FAILED)
 
 
 def race_seconds(ledger: Ledger) -> float:
-    return POWER_LIMITED_RACE_S if math_floor_us(ledger.gemm, ledger.gpu) > POWER_LIMITED_US else RACE_S
+    return POWER_LIMITED_RACE_S if is_power_limited(ledger.gemm, ledger.gpu) else RACE_S
 
 
-def hold_final(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], seconds: float) -> None:
+def hold_final(
+    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], seconds: float, budget: Budget
+) -> None:
     """Stores each family's winner, unless the records already reflect every trial.
 
     A finalist that fails becomes a failed trial. If a family loses all of its finalists, the next come up.
     """
-    while any(_is_due(ledger, rule) for rule in ledger.rules):
-        entrants = _entrants(ledger, jobs, built)
-        results = jobs.final(ledger.gemm, [entrant.kernel for entrant in entrants], seconds).result()
-        timed = []
-        for entrant, result in zip(entrants, results, strict=True):
-            if isinstance(result, Failure):
-                ledger.add(entrant.schedule, result, entrant.environment)
-            else:
-                timed.append(replace(entrant, time_us=result))
-        winners = {
-            each.schedule.rule: each for each in sorted(timed, key=lambda each: each.rank, reverse=True)
-        }
-        for rule in winners.keys() & ledger.rules:
-            winners[rule] = replace(winners[rule], trials=len(ledger.times_us(rule)))
-        ledger.replace_records(Status.MEASURED, list(winners.values()))
+    due = {rule for rule in ledger.rules if _is_due(ledger, rule)}
+    while due:
+        winners = _one_round(ledger, jobs, _entrants(ledger, jobs, built), seconds)
+        due = {rule for rule in due - winners if ledger.times_us(rule) and budget.run_left_s}
+
+
+def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: float) -> set[str]:
+    """Returns the families that have a winner."""
+    results = jobs.final(ledger.gemm, [entrant.kernel for entrant in entrants], seconds).result()
+    _blame_the_card(entrants, results)
+    timed = []
+    for entrant, result in zip(entrants, results, strict=True):
+        if isinstance(result, Failure):
+            ledger.add(entrant.schedule, result, entrant.environment)
+        else:
+            timed.append(replace(entrant, time_us=result))
+    winners = {each.schedule.rule: each for each in sorted(timed, key=lambda each: each.rank, reverse=True)}
+    for rule in winners.keys() & ledger.rules:
+        winners[rule] = replace(winners[rule], trials=len(ledger.times_us(rule)))
+    ledger.replace_records(Status.MEASURED, list(winners.values()), [each.schedule.rule for each in entrants])
+    return set(winners)
+
+
+def _blame_the_card(entrants: list[Record], results: list[float | Failure]) -> None:
+    """Every entrant has run before. If memory is short or none runs now, no trial or record is overruled."""
+    failures = [result for result in results if isinstance(result, Failure)]
+    stalled = [failure for failure in failures if failure.outcome in _STALLS]
+    aborted = [failure for failure in failures if failure.outcome is Outcome.ABORTED]
+    much_to_lose = len(entrants) > 1 or any(entrant.time_us for entrant in entrants)
+    if causes := aborted or (stalled if len(stalled) == len(entrants) and much_to_lose else []):
+        raise CudaError(f"the final did not run ({causes[0].outcome}: {causes[0].detail})")
 
 
 def _is_due(ledger: Ledger, rule: str) -> bool:
@@ -50,12 +69,14 @@ def _is_due(ledger: Ledger, rule: str) -> bool:
 
 
 def _entrants(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel]) -> list[Record]:
-    """A stale record gives way to its family's current trials, among which its schedule was tried first."""
-    standing = ledger.records(Status.MEASURED)
-    entrants = {
-        r.schedule: r for r in standing if ledger.is_current(r) or not ledger.times_us(r.schedule.rule)
-    }
-    challengers = [schedule for schedule in _finalists(ledger) if schedule not in entrants]
+    """A stale record keeps its place until today's tools have built and timed its schedule."""
+    standing, retimed = ledger.records(Status.MEASURED), ledger.times_us()
+    entrants = {r.schedule: r for r in standing if ledger.is_current(r) or r.schedule not in retimed}
+    challengers = [
+        schedule
+        for schedule in dict.fromkeys([*_finalists(ledger), *(record.schedule for record in standing)])
+        if schedule not in entrants
+    ]
     builds = {
         schedule: jobs.build(ledger.gemm, schedule) for schedule in challengers if schedule not in built
     }

@@ -1,7 +1,7 @@
 """One workload's trials and records: which are still current, and what they leave to do."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tuner.database import Database, Environment, Failure, Outcome, Record, Status, Trial, best_records
 from tuner.plan import Schedule
@@ -23,7 +23,13 @@ class Ledger:
         self._database = database
         trials = database.trials(self.gemm, self.gpu)
         # A schedule's last trial stands, since a final can overturn the first.
-        self.trials = {t.schedule: t for t in trials if t.schedule.rule in self.rules and self.is_current(t)}
+        self.trials = {
+            trial.schedule: trial
+            for trial in trials
+            if trial.schedule.rule in self.rules
+            and self.is_current(trial)
+            and trial.outcome is not Outcome.ABORTED
+        }
 
     def is_current(self, row: Trial | Record) -> bool:
         return row.environment == self.environments.get(row.schedule.rule)
@@ -58,8 +64,8 @@ class Ledger:
         """Of every family, searched or not."""
         return [record for record in self._database.records(self.gemm, self.gpu) if record.status is status]
 
-    def replace_records(self, status: Status, records: list[Record]) -> None:
-        self._database.replace_records(self.gemm, self.gpu, status, records)
+    def replace_records(self, status: Status, records: list[Record], rules: Iterable[str]) -> None:
+        self._database.replace_records(self.gemm, self.gpu, status, records, rules)
 
     def best_record(self, status: Status) -> Record | None:
         """Among the families that are searched."""

@@ -34,7 +34,7 @@ class ShapeSearch:
         explorer = Explorer(ledger, self._jobs, trials)
         if explorer.wanted:
             explorer.run(self._evolution(), must_stop, progressed)
-        hold_final(ledger, self._jobs, explorer.kernels, race_s)
+        hold_final(ledger, self._jobs, explorer.kernels, race_s, budget)
         return ledger.best_record(Status.MEASURED)
 
     def predict(self) -> Record | None:
@@ -52,7 +52,7 @@ class ShapeSearch:
                 continue
             environment = ledger.environments[schedule.rule]
             record = Record(ledger.gemm, ledger.gpu, schedule, environment, Status.PREDICTED, kernel)
-            ledger.replace_records(Status.PREDICTED, [record])
+            ledger.replace_records(Status.PREDICTED, [record], ledger.rules)
             return record
         return standing
 
