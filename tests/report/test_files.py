@@ -1,0 +1,99 @@
+import csv
+import gzip
+import io
+import json
+
+import pytest
+
+from tests.report.made_up import comparison, entry, hostile, mixed
+from tuner.errors import InputError
+from tuner.report.present.files import read_json, write_csv, write_json
+
+
+def written(write, comparisons):
+    stream = io.StringIO()
+    write(comparisons, stream)
+    return stream.getvalue()
+
+
+def csv_rows(comparisons):
+    return list(csv.DictReader(io.StringIO(written(write_csv, comparisons))))
+
+
+def test_csv_has_plain_numbers_and_blanks():
+    rows = csv_rows([*mixed(), comparison(2**31 - 1, count=2**62 + 1, tuner=1)])
+    assert [row["speedup"] for row in rows[:7]] == ["2", "1", "0.9", "100", "", "", ""]
+    assert (rows[7]["m"], rows[7]["count"]) == (str(2**31 - 1), str(2**62 + 1))
+    assert rows[4]["tuner_absent"] == "no record"
+    assert not {"nan", "None", "<NA>"} & {cell for row in rows for cell in row.values()}
+
+
+@pytest.mark.parametrize(
+    ("text", "cell"),
+    [
+        ("=1+1", "'=1+1"),
+        ("+A1", "'+A1"),
+        ("-A1", "'-A1"),
+        ("@SUM(A1)", "'@SUM(A1)"),
+        ("\t\r=A1", "'=A1"),
+        ("a;=A1", "a;'=A1"),
+        ("a\n=A1", "a =A1"),
+        ("split-K, 2", "split-K, 2"),
+    ],
+)
+def test_csv_text_is_never_a_formula(text, cell):
+    (row,) = csv_rows([comparison(tuner=1, cutlass=entry(1, name=text, remarks=(text,)))])
+    assert row["cutlass_name"] == row["best_baseline_name"] == row["cutlass_remarks"] == cell
+
+
+def test_an_empty_csv_has_its_header():
+    assert written(write_csv, []).splitlines() == written(write_csv, mixed()).splitlines()[:1]
+
+
+def test_json_is_strict_and_ends_with_the_summary():
+    text = written(write_json, mixed())
+    *shapes, last = (json.loads(line, parse_constant=pytest.fail) for line in text.splitlines())
+    assert [shape["figures"]["speedup"] for shape in shapes] == [2, 1, 0.9, 100, None, None, None]
+    assert last["summary"]["over"]["best"]["shapes"] == 3
+
+
+@pytest.mark.parametrize(
+    "save", [str.encode, lambda t: gzip.compress(t.encode()), lambda t: t.encode("utf-16")]
+)
+def test_json_reads_back(tmp_path, save):
+    first, second = mixed(), [hostile()]
+    path = tmp_path / "report.jsonl"
+    path.write_bytes(save("".join(written(write_json, part) for part in (first, [], second))))
+    assert read_json(path) == first + second
+    assert read_json(path)[0].gemm.count == 10
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"status"', "status", "bad JSON"),
+        ('"gpu"', '"card"', "lacks 'gpu'"),
+        ('"tuner":', '"cublaslt_tuned":', "no entry for tuner"),
+        ('"median_us": 20', '"median_us": 0', "positive number"),
+        ('"median_us": 20', '"median_us": NaN', "positive number"),
+        ('"median_us": 20', '"median_us": "20"', "positive number"),
+        ('"m": 2000', '"m": -1', "m must be"),
+        ("sm_90a", "sm_1", "'sm_1' is unknown"),
+        ('"580.1"', "[]", "should be text"),
+    ],
+)
+def test_a_bad_line_is_named(tmp_path, old, new, cause):
+    good, bad = written(write_json, mixed()).splitlines()[:2]
+    path = tmp_path / "report.jsonl"
+    path.write_text(f"{good}\n\n{bad.replace(old, new)}\n")
+    with pytest.raises(InputError, match=rf"report\.jsonl:3: .*{cause}"):
+        read_json(path)
+
+
+@pytest.mark.parametrize("data", [None, b"", b"[1]", b"\xff\x00\x81", gzip.compress(b"{}" * 99)[:-9]])
+def test_a_file_that_is_no_report_is_named(tmp_path, data):
+    path = tmp_path / "report.gz"
+    if data is not None:
+        path.write_bytes(data)
+    with pytest.raises(InputError, match=r"report\.gz"):
+        read_json(path)

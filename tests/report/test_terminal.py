@@ -1,0 +1,39 @@
+from tests.report.made_up import comparison, from_another_run, hostile, mixed
+from tuner.cli.report_table import print_report
+
+
+def test_rows_carry_verdicts_or_the_reason_for_none(capsys):
+    print_report(mixed())
+    lines = [line.rstrip() for line in capsys.readouterr().out.splitlines()]
+    rows = [" ".join(line.split()) for line in lines[2:9]]
+    assert rows[0].endswith("40.00 20.00 30.00 Lt tuned 2.000× win")
+    assert rows[1].endswith("absent Lt 1.000× tie")
+    assert rows[2].endswith("CUTLASS 0.900× loss 1.100× win")
+    assert [row.split()[-1] for row in rows[3:]] == ["predicted", "missing", "failed", "-"]
+    assert max(map(len, lines[:9])) <= 135
+
+
+def test_the_summary_reasons_and_versions_follow(capsys):
+    print_report(mixed())
+    text = " ".join(capsys.readouterr().out.split())
+    assert "the best baseline 1.216× 1.301× 3 1 1 1" in text
+    assert text.count("rows are unaligned") == 1
+    assert "driver: 580.1" in text and "NVIDIA H100" in text
+
+
+def test_another_run_is_marked(capsys):
+    print_report([comparison(tuner=10, cutlass=from_another_run(20))])
+    text = capsys.readouterr().out
+    assert "†20.00" in text and "2.000×† win" in text and "† Uses another run's time" in text
+
+
+def test_text_cannot_steer_the_terminal(capsys):
+    print_report([hostile(), mixed()[0]])
+    text = capsys.readouterr().out
+    assert text.replace("\n", "").isprintable()
+    assert r"[/bold]$\frac$\x1b[2J\u202e" in text.splitlines()[2]
+
+
+def test_an_empty_list_says_so(capsys):
+    print_report([])
+    assert "no shapes" in capsys.readouterr().out

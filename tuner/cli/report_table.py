@@ -1,0 +1,101 @@
+"""A report in the terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from tuner.cli.output import SHAPE_HEADINGS, print_table, shape_cells
+from tuner.report.comparison import BASELINES, Comparison, Entry, Role
+from tuner.report.present import wording
+from tuner.report.present.figures import BEST, Summary, shape_figures, summarize
+from tuner.report.present.matchup import MEASURED, Matchup, against_best, has_sustained
+from tuner.report.present.wording import NAMES, plain, ratio
+
+_SHORT_NAMES: dict[str, str] = {
+    Role.CUBLASLT_DEFAULT: "Lt",
+    Role.CUBLASLT_TUNED: "Lt tuned",
+    Role.CUTLASS: "CUTLASS",
+}
+_TEXT_HEADINGS = (*SHAPE_HEADINGS, "card", "best", "verdict", "burst", "speed-up over")
+
+
+def print_report(comparisons: Sequence[Comparison]) -> None:
+    if not comparisons:
+        print("There are no shapes to report.")
+        return
+    summary = summarize(comparisons)
+    baselines = [role for role in BASELINES if any(role in c.entries for c in comparisons)]
+    several_cards = len({comparison.gpu.name for comparison in comparisons}) > 1
+    _print_rows([_shape_row(comparison, baselines, several_cards) for comparison in comparisons])
+    print("\nTimes are in µs. Lt is cuBLASLt's default, and Lt tuned the best of its candidates.")
+    if wording.uses_another_run(comparisons):
+        print(wording.MARK_MEANING)
+    print()
+    if summary.over[BEST].shapes:
+        _print_rows([_mean_row(summary, rival) for rival in (BEST, *baselines)])
+    else:
+        print("No measured shape has a baseline, so there is no verdict.")
+    _print_lines(f"{label}: {text}" for label, text in wording.findings(summary))
+    notes = wording.notes(comparisons)
+    _print_lines(f"- {note.text} [{wording.some_of(note.shapes, summary.shapes)}]" for note in notes)
+    _print_lines(f"{label}: {text}" for label, text in wording.setting(comparisons))
+
+
+def _shape_row(comparison: Comparison, baselines: Sequence[Role], with_card: bool) -> dict[str, str]:
+    figures = shape_figures(comparison)
+    ours, best = comparison.entries[Role.TUNER], against_best(comparison)
+    burst = against_best(comparison, burst=True) if has_sustained(comparison) else None
+    rates = {"TFLOP/s": ("tflops", ".1f"), "GB/s": ("gb_per_s", ".0f"), "floor": ("floor_share", ".0%")}
+    return {
+        **dict(zip(SHAPE_HEADINGS, shape_cells(comparison.gemm), strict=True)),
+        "card": comparison.gpu.name if with_card else "",
+        "tuner": _time(ours),
+        "spread": wording.spread(ours.timing),
+        **{title: format(figures[key], form) if ours.timing else "-" for title, (key, form) in rates.items()},
+        **{_SHORT_NAMES[role]: _time(comparison.entries.get(role)) for role in baselines},
+        "best": _SHORT_NAMES.get(figures["best_baseline"], "-"),
+        "verdict": _outcome(best, comparison.status),
+        "burst": _outcome(burst, comparison.status) if burst else "",
+    }
+
+
+def _time(entry: Entry | None) -> str:
+    if entry is None or entry.timing is None:
+        return "absent" if entry and entry.absent else "-"
+    return wording.mark(entry.another_run) + wording.microseconds(entry.timing.median_us)
+
+
+def _outcome(matchup: Matchup | None, status: str) -> str:
+    if matchup is None:
+        return "-" if status == MEASURED else status
+    return (
+        f"{ratio(matchup.speedup, matchup.another_run)} {matchup.verdict if status == MEASURED else status}"
+    )
+
+
+def _mean_row(summary: Summary, rival: str) -> dict[str, str]:
+    score, burst = summary.over[rival], summary.burst_over[rival]
+    return {
+        "speed-up over": NAMES[rival],
+        "geometric mean": ratio(score.speedup, score.another_run),
+        "burst only": ratio(burst.speedup, burst.another_run) if summary.sustained_shapes else "",
+        "shapes": str(score.shapes),
+        "won": str(score.wins),
+        "tied": str(score.ties),
+        "lost": str(score.losses),
+    }
+
+
+def _print_rows(rows: Sequence[dict[str, str]]) -> None:
+    """Empty columns are dropped, and figures are padded so that they line up on the right."""
+    columns = []
+    for heading in rows[0]:
+        column = [heading, *(plain(row[heading]) for row in rows)]
+        if any(column[1:]):
+            width = 0 if heading in _TEXT_HEADINGS else max(map(len, column))
+            columns.append([cell.rjust(width) for cell in column])
+    headings, *cells = zip(*columns, strict=True)
+    print_table(headings, cells)
+
+
+def _print_lines(lines: Iterable[str]) -> None:
+    if text := "\n".join(map(plain, lines)):
+        print(f"\n{text}")

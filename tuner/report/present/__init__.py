@@ -1,0 +1,1 @@
+"""Turns comparisons into figures, files, plots and a page. None of it needs a GPU."""

@@ -1,0 +1,202 @@
+"""The report's arithmetic, for each shape and over the list."""
+
+import statistics
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from tuner.hardware import H100
+from tuner.measure.floor import floor_us
+from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.present.matchup import (
+    MEASURED,
+    Matchup,
+    against,
+    against_best,
+    best_baseline,
+    control,
+    dependent_launch,
+    has_sustained,
+    served_pdl,
+    with_both_launches,
+)
+from tuner.workload import Gemm
+
+BEST = "best"
+
+
+@dataclass(frozen=True)
+class Score:
+    """How a set of matchups went."""
+
+    speedup: float | None  # the geometric mean; None without shapes
+    shapes: int
+    wins: int
+    ties: int
+    losses: int
+    another_run: int  # the shapes in which a time is another run's
+
+
+@dataclass(frozen=True)
+class Worst:
+    shape: str
+    speedup: float
+    baseline: Role
+    another_run: bool
+
+
+@dataclass(frozen=True)
+class Summary:
+    shapes: int
+    over: dict[str, Score]  # by each baseline's role, and `BEST`
+    burst_over: dict[str, Score]  # the same shapes, by their burst figures alone
+    sustained_shapes: int  # without any, `over` and `burst_over` are equal
+    worst: Worst | None
+    saving_us: float | None  # against the best baseline, with each shape called `count` times
+    saving_share: float | None  # of that baseline's total
+    dependent_launch: Score  # on over off
+    controls: int
+    controls_tied: int
+    left_out: dict[str, int]  # the shapes in no mean over a baseline, by cause
+
+
+def left_out_because(comparison: Comparison) -> str | None:
+    if comparison.status != MEASURED:
+        return comparison.status
+    if comparison.entries[Role.TUNER].timing is None:
+        return "not timed"
+    return "no baseline" if best_baseline(comparison) is None else None
+
+
+def counted(comparisons: Iterable[Comparison]) -> list[tuple[Comparison, Matchup]]:
+    """The shapes that count, each with its matchup against the best baseline."""
+    return [(c, matchup) for c in comparisons if c.status == MEASURED and (matchup := against_best(c))]
+
+
+def below(comparisons: Iterable[Comparison], ratio: float) -> list[Comparison]:
+    """The measured shapes whose speed-up over the best baseline is under `ratio`."""
+    return [comparison for comparison, matchup in counted(comparisons) if matchup.speedup < ratio]
+
+
+def summarize(comparisons: Sequence[Comparison]) -> Summary:
+    measured = [comparison for comparison in comparisons if comparison.status == MEASURED]
+    matchups = counted(comparisons)
+    our_us = sum(c.gemm.count * matchup.ours.median_us for c, matchup in matchups)
+    their_us = sum(c.gemm.count * matchup.theirs.median_us for c, matchup in matchups)
+    controls = _score(map(control, comparisons))
+    return Summary(
+        shapes=len(comparisons),
+        over=_scores(measured, burst=False),
+        burst_over=_scores(measured, burst=True),
+        sustained_shapes=sum(has_sustained(comparison) for comparison, _ in matchups),
+        worst=_worst(matchups),
+        saving_us=their_us - our_us if matchups else None,
+        saving_share=1 - our_us / their_us if matchups else None,
+        dependent_launch=_score(map(dependent_launch, measured)),
+        controls=controls.shapes,
+        controls_tied=controls.ties,
+        left_out=dict(Counter(cause for c in comparisons if (cause := left_out_because(c)) is not None)),
+    )
+
+
+def shape_frame(comparisons: Iterable[Comparison]) -> pd.DataFrame:
+    """A row a shape. The columns are the same for every list, even an empty one."""
+    blank = Comparison(Gemm(1, 1, 1), H100, "missing", {Role.TUNER: Entry()})
+    frame = pd.DataFrame([shape_figures(c) for c in comparisons], columns=list(shape_figures(blank)))
+    return frame.astype({"group_size": "Int64"})
+
+
+def shape_figures(comparison: Comparison) -> dict[str, Any]:
+    """One row of the frame, with None where there is no figure."""
+    entries = with_both_launches(comparison)
+    launch, check = dependent_launch(comparison), control(comparison)
+    row = {
+        **comparison.gemm.columns(),
+        "card": comparison.gpu.name,
+        "status": comparison.status,
+        "left_out": left_out_because(comparison),
+        "schedule": entries[Role.TUNER].name or None,
+        **_rates(comparison),
+        **_outcome(comparison),
+        "served_pdl": served_pdl(comparison),
+        "pdl_speedup": launch and launch.speedup,
+        "control_verdict": check and check.verdict.value,
+    }
+    for role in Role:
+        row |= {f"{role}_{name}": value for name, value in _entry_figures(entries.get(role)).items()}
+    return row
+
+
+def _rates(comparison: Comparison) -> dict[str, float | None]:
+    gemm, timing = comparison.gemm, comparison.entries[Role.TUNER].timing
+    if timing is None:
+        return dict.fromkeys(("tflops", "gb_per_s", "floor_share"))
+    return {
+        "tflops": gemm.flops / timing.median_us / 1e6,
+        "gb_per_s": gemm.bytes_moved / timing.median_us / 1e3,
+        "floor_share": floor_us(gemm, comparison.gpu) / timing.median_us,
+    }
+
+
+def _outcome(comparison: Comparison) -> dict[str, Any]:
+    rival, best = best_baseline(comparison), against_best(comparison)
+    burst = against_best(comparison, burst=True) if has_sustained(comparison) else None
+    each = {role: against(comparison, role) for role in BASELINES}
+    return {
+        "best_baseline": rival and rival.value,
+        "best_baseline_name": rival and comparison.entries[rival].name,
+        "speedup": best and best.speedup,
+        "noise": best and best.noise,
+        "verdict": best and best.verdict.value,
+        "another_run": best and best.another_run,
+        "burst_best_baseline": burst and burst.rival.value,
+        "burst_speedup": burst and burst.speedup,
+        "burst_verdict": burst and burst.verdict.value,
+        **{f"speedup_{role}": matchup and matchup.speedup for role, matchup in each.items()},
+    }
+
+
+def _entry_figures(entry: Entry | None) -> dict[str, Any]:
+    entry = entry or Entry()
+    figures: dict[str, Any] = {}
+    for prefix, timing in (("", entry.timing), ("burst_", entry.burst), ("sustained_", entry.sustained)):
+        figures |= {f"{prefix}us": timing and timing.median_us, f"{prefix}spread": known_spread(timing)}
+    return figures | {
+        "name": entry.name or None,
+        "absent": entry.absent or None,
+        "another_run": entry.timing and entry.another_run,
+        "remarks": " | ".join(entry.remarks) or None,
+    }
+
+
+def known_spread(timing: Timing | None) -> float | None:
+    """A lone sample has no spread, which is not the same as a spread of 0."""
+    return timing.spread if timing and timing.samples > 1 else None
+
+
+def _scores(measured: Sequence[Comparison], *, burst: bool) -> dict[str, Score]:
+    each = {role.value: _score(against(c, role, burst=burst) for c in measured) for role in BASELINES}
+    return {BEST: _score(against_best(c, burst=burst) for c in measured), **each}
+
+
+def _score(matchups: Iterable[Matchup | None]) -> Score:
+    held = [matchup for matchup in matchups if matchup]
+    verdicts = Counter(matchup.verdict for matchup in held)
+    return Score(
+        speedup=statistics.geometric_mean(matchup.speedup for matchup in held) if held else None,
+        shapes=len(held),
+        wins=verdicts[Verdict.WIN],
+        ties=verdicts[Verdict.TIE],
+        losses=verdicts[Verdict.LOSS],
+        another_run=sum(matchup.another_run for matchup in held),
+    )
+
+
+def _worst(matchups: Sequence[tuple[Comparison, Matchup]]) -> Worst | None:
+    if not matchups:
+        return None
+    comparison, matchup = min(matchups, key=lambda pair: pair[1].speedup)
+    return Worst(str(comparison.gemm), matchup.speedup, matchup.rival, matchup.another_run)

@@ -1,0 +1,97 @@
+"""Which two timings of a comparison are set against each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing, Verdict, noise, verdict
+
+MEASURED = "measured"
+# A kernel that failed the gate wins nothing, however fast it ran.
+_MAY_COMPETE = (MEASURED, "predicted")
+
+
+@dataclass(frozen=True)
+class Matchup:
+    ours: Timing
+    theirs: Timing
+    rival: Role
+    another_run: bool  # on either side
+
+    @property
+    def speedup(self) -> float:
+        return self.theirs.median_us / self.ours.median_us
+
+    @property
+    def noise(self) -> float:
+        return noise(self.ours, self.theirs)
+
+    @property
+    def verdict(self) -> Verdict:
+        return verdict(self.ours, self.theirs)
+
+
+def against(comparison: Comparison, rival: Role, *, burst: bool = False) -> Matchup | None:
+    if comparison.status not in _MAY_COMPETE:
+        return None
+    return _matchup(comparison.entries[Role.TUNER], comparison.entries.get(rival), rival, burst)
+
+
+def against_best(comparison: Comparison, *, burst: bool = False) -> Matchup | None:
+    """The fastest baseline in a burst need not be the fastest when sustained."""
+    rival = best_baseline(comparison, burst=burst)
+    return None if rival is None else against(comparison, rival, burst=burst)
+
+
+def best_baseline(comparison: Comparison, *, burst: bool = False) -> Role | None:
+    timings = {role: _timing(comparison.entries.get(role), burst) for role in BASELINES}
+    times_us = {role: timing.median_us for role, timing in timings.items() if timing}
+    return min(times_us, key=times_us.__getitem__, default=None)
+
+
+def control(comparison: Comparison) -> Matchup | None:
+    """It tests the stopwatch, so the state of our own record does not matter."""
+    return _like_for_like(comparison.entries.get(Role.CONTROL), comparison.entries, Role.CUBLASLT_DEFAULT)
+
+
+def served_pdl(comparison: Comparison) -> str | None:
+    """Whether dependent launch is `on` or `off` as served; None for a kernel that has none."""
+    if Role.TUNER_PDL_OFF in comparison.entries:
+        return "on"
+    return "off" if Role.TUNER_PDL_ON in comparison.entries else None
+
+
+def with_both_launches(comparison: Comparison) -> dict[Role, Entry]:
+    """The entries, with the served one also under the dependent-launch role that it plays."""
+    entries = dict(comparison.entries)
+    if served := served_pdl(comparison):
+        entries.setdefault(Role.TUNER_PDL_ON if served == "on" else Role.TUNER_PDL_OFF, entries[Role.TUNER])
+    return entries
+
+
+def dependent_launch(comparison: Comparison) -> Matchup | None:
+    """Our kernel with dependent launch, against itself without."""
+    entries = with_both_launches(comparison)
+    return _like_for_like(entries.get(Role.TUNER_PDL_ON), entries, Role.TUNER_PDL_OFF)
+
+
+def has_sustained(comparison: Comparison) -> bool:
+    return any(entry.sustained for entry in comparison.entries.values())
+
+
+def _like_for_like(ours: Entry | None, entries: Mapping[Role, Entry], rival: Role) -> Matchup | None:
+    theirs = entries.get(rival)
+    both_sustained = ours and theirs and ours.sustained and theirs.sustained
+    return _matchup(ours, theirs, rival, burst=not both_sustained)
+
+
+def _matchup(ours: Entry | None, theirs: Entry | None, rival: Role, burst: bool) -> Matchup | None:
+    our_timing, their_timing = _timing(ours, burst), _timing(theirs, burst)
+    if not (ours and theirs and our_timing and their_timing):
+        return None
+    return Matchup(our_timing, their_timing, rival, ours.another_run or theirs.another_run)
+
+
+def _timing(entry: Entry | None, burst: bool) -> Timing | None:
+    if entry is None:
+        return None
+    return entry.burst if burst else entry.timing

@@ -1,0 +1,77 @@
+"""The report as one self-contained HTML page."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import matplotlib
+from matplotlib.figure import Figure
+
+from tuner.report.comparison import BASELINES, Comparison, Role
+from tuner.report.method import METHOD
+from tuner.report.present import matchup, plots, wording
+from tuner.report.present.figures import BEST, shape_figures, summarize
+
+
+def render_page(comparisons: Sequence[Comparison]) -> str:
+    summary = summarize(comparisons)
+    notes = wording.notes(comparisons)
+    note_numbers = {note.text: number for number, note in enumerate(notes, 1)}
+    return _template().render(
+        words=wording,
+        Role=Role,
+        BEST=BEST,
+        baselines=[role for role in BASELINES if any(role in c.entries for c in comparisons)],
+        cards=list(dict.fromkeys(comparison.gpu.name for comparison in comparisons)),
+        summary=summary,
+        rows=[_row(comparison, note_numbers) for comparison in comparisons],
+        another_run=wording.uses_another_run(comparisons),
+        speedup_plot=_data_uri(plots.speedup_plot(comparisons)),
+        roofline_plot=_data_uri(plots.roofline_plot(comparisons)),
+        search_plot=_data_uri(plots.search_plot(comparisons)),
+        notes=notes,
+        setting=wording.setting(comparisons),
+        method=METHOD,
+    )
+
+
+def _row(comparison: Comparison, note_numbers: dict[str, int]) -> dict[str, Any]:
+    return {
+        "gemm": comparison.gemm,
+        "figures": shape_figures(comparison),
+        "entries": matchup.with_both_launches(comparison),
+        "best": matchup.against_best(comparison),
+        "burst": matchup.against_best(comparison, burst=True),
+        "launch": matchup.dependent_launch(comparison),
+        "against": {role: matchup.against(comparison, role) for role in BASELINES},
+        "sustained": matchup.has_sustained(comparison),
+        "notes": sorted(note_numbers[text] for text in wording.notes_on(comparison)),
+    }
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("tuner.report.present", "templates"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        finalize=_printable,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template("page.html")
+
+
+def _printable(value: object) -> object:
+    """Macros give markup, which is already safe. All other text may have come from a user's file."""
+    return wording.plain(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _data_uri(figure: Figure) -> str:
+    """In an `img`, a plot's ids and styles cannot clash with another's."""
+    svg = io.BytesIO()
+    # With a fixed salt and no date, the same results give the same page.
+    with matplotlib.rc_context({"svg.hashsalt": "tuner", "svg.fonttype": "path"}):
+        figure.savefig(svg, format="svg", metadata={"Date": None})
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()

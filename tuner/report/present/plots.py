@@ -1,0 +1,203 @@
+"""The report's plots. Each shows only the shapes whose status is `measured`."""
+
+import itertools
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.axis import Axis
+from matplotlib.collections import LineCollection
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from tuner.hardware import Gpu
+from tuner.report.comparison import Comparison, Role, Verdict
+from tuner.report.present.figures import BEST, counted, summarize
+from tuner.report.present.matchup import MEASURED, Matchup, best_baseline
+from tuner.report.present.wording import MARK, mark, plain, ratio, shape_count
+from tuner.workload import DTYPE_BITS
+
+_INK, _MUTED, _GRID = "#1f2933", "#7b8794", "#e7eaee"
+# Blue and orange stay apart for colour-blind readers, and the markers do in print.
+_BLUE, _ORANGE = "#1667b1", "#c8500f"
+_VERDICT_STYLES = {Verdict.WIN: (_BLUE, "o"), Verdict.TIE: (_MUTED, "s"), Verdict.LOSS: (_ORANGE, "D")}
+_WIDTH_INCHES, _HEIGHT_INCHES, _ROW_INCHES = 6.6, 4.4, 0.165
+_MOST_NAMED_SHAPES = 80
+_MOST_NAMED_CURVES = 6
+_FONT_POINTS = 8.5
+
+
+def speedup_plot(comparisons: Sequence[Comparison]) -> Figure:
+    """A row a shape, in the list's order. A list too long to name is sorted by speed-up."""
+    pairs = counted(comparisons)
+    title = "Speed-up over the best baseline"
+    if not pairs:
+        return _empty(title, "No measured shape has a baseline")
+    named = len(pairs) <= _MOST_NAMED_SHAPES
+    figure, axes = _canvas(title, 1.6 + _ROW_INCHES * max(len(pairs), 5) if named else _HEIGHT_INCHES)
+    if named:
+        labels = [f"{comparison.gemm}{mark(matchup.another_run)}" for comparison, matchup in pairs]
+        axes.set_yticks(range(1, len(pairs) + 1), labels, fontsize=_FONT_POINTS - 1)
+    else:
+        pairs.sort(key=lambda pair: -pair[1].speedup)
+        axes.set_ylabel(f"{shape_count(len(pairs))}, from best to worst")
+    _draw_matchups(axes, [matchup for _, matchup in pairs], marker_points=4 if named else 1.5)
+    axes.axvline(1, color=_INK, linewidth=0.9, zorder=1.8)
+    best = summarize(comparisons).over[BEST]
+    mean = f"geometric mean {ratio(best.speedup, best.another_run)}"
+    axes.axvline(best.speedup or 1, color=_INK, linewidth=0.8, linestyle=":", label=mean)
+    axes.set_xscale("log")
+    axes.set_ylim(len(pairs) + 0.8, 0.2)
+    footnote = f"; {MARK} uses another run's time" if best.another_run else ""
+    axes.set_xlabel(f"baseline's time / ours (bars: the noise{footnote})")
+    _ratio_ticks(axes.xaxis)
+    _legend(figure, columns=4)
+    return figure
+
+
+def roofline_plot(comparisons: Sequence[Comparison]) -> Figure:
+    timed = [c for c in comparisons if c.status == MEASURED and c.entries[Role.TUNER].timing]
+    if not timed:
+        return _empty("Roofline", "No shape was timed")
+    figure, axes = _canvas("Roofline", _HEIGHT_INCHES)
+    _draw_rates(axes, timed, "tuner", [Role.TUNER] * len(timed), "o", _BLUE)
+    _draw_rates(axes, timed, "best baseline", [best_baseline(c) for c in timed], "x", _ORANGE)
+    _draw_roofs(axes, timed)
+    axes.set(
+        xscale="log", yscale="log", xlabel="operations per byte moved", ylabel="TFLOP/s (TOP/s for int8)"
+    )
+    for axis in (axes.xaxis, axes.yaxis):
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_locator(NullLocator())
+    _legend(figure, columns=2)
+    return figure
+
+
+def search_plot(comparisons: Sequence[Comparison]) -> Figure:
+    """Each shape's times are divided by its last, so that all sizes share one axis."""
+    searched = [c for c in comparisons if c.status == MEASURED and c.search]
+    title = "Best time against trials"
+    if not searched:
+        return _empty(title, "No search was recorded")
+    figure, axes = _canvas(title, _HEIGHT_INCHES)
+    improvements = sorted({trial for comparison in searched for trial, _ in comparison.search})
+    trials = np.array([*improvements, improvements[-1] * 1.05 + 1])
+    curves = np.array([_best_so_far(comparison, trials) for comparison in searched])
+    if len(searched) <= _MOST_NAMED_CURVES:
+        for comparison, curve in zip(searched, curves, strict=True):
+            axes.step(trials, curve, where="post", linewidth=1.3, label=str(comparison.gemm))
+    else:
+        _draw_crowd(axes, trials, curves)
+    axes.set(yscale="log", xlabel="trial", ylabel="best time so far / the shape's final best")
+    axes.set_xlim(0, trials[-1])
+    axes.set_ylim(0.99, max(np.nanmax(curves) * 1.03, 1.1))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    _ratio_ticks(axes.yaxis)
+    _legend(figure, columns=2)
+    return figure
+
+
+def _draw_matchups(axes: Axes, matchups: Sequence[Matchup], marker_points: float) -> None:
+    for verdict, (colour, marker) in _VERDICT_STYLES.items():
+        rows = [row for row, matchup in enumerate(matchups, 1) if matchup.verdict == verdict]
+        if not rows:
+            continue
+        speedups = np.array([matchups[row - 1].speedup for row in rows])
+        # The bar reaches 1 exactly when the verdict is a tie.
+        reach = 1 + np.array([matchups[row - 1].noise for row in rows])
+        axes.hlines(
+            rows, speedups / reach, speedups * reach, color=colour, linewidth=marker_points / 3.5, alpha=0.6
+        )
+        label = f"{verdict} ({len(rows)})"
+        axes.plot(speedups, rows, marker, color=colour, markersize=marker_points, label=label)
+
+
+def _draw_rates(
+    axes: Axes,
+    timed: Sequence[Comparison],
+    label: str,
+    roles: Sequence[Role | None],
+    marker: str,
+    colour: str,
+) -> None:
+    entries = [(c.gemm, c.entries[role]) for c, role in zip(timed, roles, strict=True) if role]
+    points = [(g.flops / g.bytes_moved, g.flops / e.timing.median_us / 1e6) for g, e in entries if e.timing]
+    if not points:
+        return
+    if elsewhere := sum(entry.another_run for _, entry in entries):
+        label += f" ({elsewhere} of {len(points)} from another run)"
+    size = 5.5 if len(timed) <= _MOST_NAMED_SHAPES else 2.5
+    (line,) = axes.plot(*zip(*points, strict=True), marker, color=colour, label=label)
+    line.set(markersize=size, markeredgewidth=size / 6, markerfacecolor="none")
+
+
+def _draw_roofs(axes: Axes, timed: Sequence[Comparison]) -> None:
+    intensities = [comparison.gemm.flops / comparison.gemm.bytes_moved for comparison in timed]
+    roofs = dict.fromkeys((comparison.gpu, DTYPE_BITS[comparison.gemm.dtype]) for comparison in timed)
+    for (gpu, bits), dashes in zip(roofs, itertools.cycle(("-", "--", ":", "-."))):
+        peak_tflops, tb_per_s = _peak_tflops(gpu, bits), gpu.memory_gb_per_s / 1e3
+        ridge = peak_tflops / tb_per_s
+        corners = np.array([min(*intensities, ridge) / 2, ridge, max(*intensities, ridge) * 2])
+        label = f"{bits}-bit roof, {plain(gpu.name)[:32]}"
+        heights = np.minimum(corners * tb_per_s, peak_tflops)
+        axes.plot(corners, heights, color=_INK, linewidth=0.9, linestyle=dashes, label=label, zorder=1.8)
+
+
+def _peak_tflops(gpu: Gpu, operand_bits: int) -> float:
+    return 1 / gpu.math_us(10**6, operand_bits)
+
+
+def _best_so_far(comparison: Comparison, trials: np.ndarray) -> np.ndarray:
+    """NaN before the shape's first timed trial."""
+    numbers, times_us = np.array(sorted(comparison.search)).T
+    last = np.searchsorted(numbers, trials, side="right") - 1
+    return np.where(last >= 0, times_us[last] / times_us.min(), np.nan)
+
+
+def _draw_crowd(axes: Axes, trials: np.ndarray, curves: np.ndarray) -> None:
+    shown = curves[:: -(-len(curves) // _MOST_NAMED_SHAPES)]
+    steps = [np.column_stack((trials.repeat(2)[1:], curve.repeat(2)[:-1])) for curve in shown]
+    label = "each shape" if len(shown) == len(curves) else f"{len(shown)} of {shape_count(len(curves))}"
+    axes.add_collection(LineCollection(steps, color=_MUTED, linewidth=0.6, alpha=0.4, label=label))
+    mean = np.exp(np.nanmean(np.log(curves), axis=0))
+    axes.step(trials, mean, where="post", color=_BLUE, linewidth=2, label="geometric mean")
+
+
+def _ratio_ticks(axis: Axis) -> None:
+    """Round steps over a narrow range and doublings over a wide one, where a log axis gives decades."""
+    low, high = sorted(axis.get_view_interval())
+    if high / low < 4:
+        axis.set_major_locator(MaxNLocator(7, steps=[1, 2, 5, 10]))
+    else:
+        powers = np.arange(np.floor(np.log2(low)), np.log2(high) + 1)
+        axis.set_major_locator(FixedLocator(list(2**powers), nbins=9))
+    axis.set_minor_locator(NullLocator())
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:.4g}×"))
+
+
+def _canvas(title: str, height_inches: float) -> tuple[Figure, Axes]:
+    figure = Figure(figsize=(_WIDTH_INCHES, height_inches), layout="constrained", facecolor="white")
+    axes = figure.add_subplot(axisbelow=True)
+    axes.set_title(title, loc="left", fontsize=_FONT_POINTS + 2, fontweight="bold", color=_INK)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.spines[["left", "bottom"]].set_color(_MUTED)
+    axes.grid(color=_GRID, linewidth=0.6)
+    axes.tick_params(labelsize=_FONT_POINTS, length=0, labelcolor=_INK)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.label.set(fontsize=_FONT_POINTS, color=_INK)
+    return figure, axes
+
+
+def _empty(title: str, reason: str) -> Figure:
+    figure, axes = _canvas(title, 1.2)
+    axes.set_axis_off()
+    axes.text(0, 0.6, reason, color=_MUTED, fontsize=_FONT_POINTS + 1)
+    return figure
+
+
+def _legend(figure: Figure, columns: int) -> None:
+    legend = figure.legend(loc="outside lower center", ncols=columns, frameon=False, fontsize=_FONT_POINTS)
+    for text in legend.get_texts():
+        text.set_parse_math(False)  # a card's name can come from a file
