@@ -14,13 +14,15 @@ from tuner.errors import DatabaseError
 from tuner.hardware import A100, H100, H200
 from tuner.plan import Kernel
 from tuner.rules.wgmma.launch import launch_plan
-from tuner.rules.wgmma.layout import Layout
+from tuner.rules.wgmma.layout import Decisions, Layout
 from tuner.workload import Gemm
 
 GEMM, SCHEDULE = Gemm(512, 512, 512), wgmma(64, 64, 64, 4)
 CONTEXT = GEMM, H100, SCHEDULE, Environment("tools", 1, 1, "13.0")
 TRIAL = Trial(*CONTEXT, Outcome.TIMED, 3.5, "", ("mma", "wgmma"))
-RECORD = Record(*CONTEXT, Status.MEASURED, Kernel(b"cubin", launch_plan(Layout(GEMM, SCHEDULE))), 3.4, 1)
+RECORD = Record(
+    *CONTEXT, Status.MEASURED, Kernel(b"cubin", launch_plan(Layout(GEMM, Decisions.of(SCHEDULE)))), 3.4, 1
+)
 
 
 def put(database, record):

@@ -1,10 +1,11 @@
 """Both families at their edges, through every check that a winner passes."""
 
+from dataclasses import replace
 from random import Random
 
 import pytest
 
-from tests.support.schedules import mma, wgmma, wgmma_variety
+from tests.support.schedules import mma, wgmma, wgmma_for_any_n, wgmma_variety
 from tuner.database import Failure, Outcome
 from tuner.rules.families import FAMILIES
 from tuner.search.space import Space
@@ -44,9 +45,12 @@ def failures(jobs, cases):
 @pytest.mark.parametrize(("dtype", "b_layout", "out_dtype"), KINDS[:-1])
 def test_wgmma_parts(jobs, hopper, dtype, b_layout, out_dtype):
     # The least there is; K shorter than a ring; many ragged tiles a block; a ring that wraps often.
-    sizes = [(1, 8, 16), (200, 216, 80), (4133, 4232, 336), (129, 264, 4112)]
+    sizes = [(1, 8, 16), (200, 216, 80), (3109, 4232, 336), (129, 264, 4112)]
     gemms = [Gemm(*size, dtype, b_layout=b_layout, out_dtype=out_dtype) for size in sizes]
-    assert failures(jobs, {gemm: wgmma_variety(dtype) for gemm in gemms}) == []
+    cases = {gemm: wgmma_variety(dtype) for gemm in gemms}
+    if b_layout == "nk":
+        cases[replace(gemms[1], n=333)] = wgmma_for_any_n(dtype)
+    assert failures(jobs, cases) == []
 
 
 @pytest.mark.parametrize(("dtype", "b_layout", "out_dtype"), KINDS)
@@ -72,5 +76,5 @@ def test_outputs_past_32_bit_indices(jobs, gpu):
         pytest.skip("needs 40 GB")
     schedules = [mma(warp_m=64, warp_n=64, k_steps=2, stages=2)]
     if gpu.architecture.has_wgmma:
-        schedules.append(wgmma(128, 256, 64, 3, consumers=2))
+        schedules += [wgmma(128, 256, 64, 3, consumers=2, store=store) for store in range(3)]
     assert failures(jobs, {Gemm(65536, 32776, 64): schedules}) == []

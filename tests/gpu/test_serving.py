@@ -41,7 +41,7 @@ def db(tmp_path_factory, jobs, gpu):
             TUNED, database, jobs
         )
         assert {result.status for result in results} == {"measured"}
-        schedule = mma(split_k=16)
+        schedule = mma(split_k=16, dependent_launch=int(gpu.architecture.has_wgmma))
         kernel = jobs.build(SPLIT, schedule).result()
         record = Record(SPLIT, gpu, schedule, machine.environments()["mma"], Status.MEASURED, kernel, 1.0)
         database.replace_records(SPLIT, gpu, Status.MEASURED, [record])

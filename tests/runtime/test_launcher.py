@@ -14,14 +14,14 @@ from tuner.database import Database, Environment, Record, Status
 from tuner.hardware import H100
 from tuner.plan import Call, Kernel, Launch, Plan, Scalar, minimum
 from tuner.rules.wgmma.launch import launch_plan
-from tuner.rules.wgmma.layout import Layout
+from tuner.rules.wgmma.layout import Decisions, Layout
 from tuner.toolkit import cuda_include_dir
 from tuner.workload import Gemm
 
 ROOT = Path(__file__).parents[2]
 GEMM = Gemm(200, 96, 72, b_layout="nk")
 SCHEDULE = wgmma(64, 32, 64, 4, cluster_m=2, dependent_launch=1)
-PLAN = launch_plan(Layout(GEMM, SCHEDULE))
+PLAN = launch_plan(Layout(GEMM, Decisions.of(SCHEDULE)))
 A, B, C = 0x100000, 0x200000, 0x300000
 PRELUDE = f"""
 import json, sys, tuner

@@ -4,6 +4,7 @@ from tests.support.schedules import wgmma, wgmma_variety
 from tuner.compiler.build import source_of
 from tuner.compiler.nvrtc import compile_cuda
 from tuner.hardware import H100
+from tuner.plan import Schedule
 from tuner.rules.wgmma import WGMMA
 from tuner.workload import Gemm
 
@@ -44,6 +45,11 @@ def test_sizes_and_launch_decisions_do_not_change_the_binary():
         (wgmma(64, 16, 512, 2), "TMA box"),
         (wgmma(64, 64, 64, 1), "stages must be"),
         (wgmma(64, 64, 64, 4, cluster_m=2, cluster_n=2), "cluster must be"),
+        (wgmma(64, 48, 64, 4, cluster_k=2), "for each block that splits K"),
+        (wgmma(64, 64, 64, 4, cluster_k=2, cluster_m=2), "not both"),
+        (wgmma(64, 64, 64, 4, split_k=2, consumers=2, ping_pong=1), "takes one tile"),
+        (wgmma(128, 256, 64, 2, consumers=2, cluster_k=2), "ring is too small"),
+        (wgmma(64, 64, 64, 8, residents=2), "does not hold 2"),
         (wgmma(256, 256, 64, 2, consumers=2), "registers a thread"),
         (wgmma(192, 224, 64, 3, consumers=3), "that a thread starts with"),
         (wgmma(128, 256, 64, 5, consumers=2), "shared memory"),
@@ -51,6 +57,22 @@ def test_sizes_and_launch_decisions_do_not_change_the_binary():
 )
 def test_illegal_schedules_give_their_reason(schedule, reason):
     assert reason in "; ".join(WGMMA.violations(GEMM, schedule, H100))
+
+
+def test_odd_rows_of_the_output_take_only_the_stores_that_can_write_them():
+    gemm = Gemm(64, 63, 64, b_layout="nk")
+    stores = [wgmma(64, 64, 64, 2, store=store) for store in (0, 1, 2)] + [wgmma(64, 64, 64, 2, split_k=2)]
+    assert [not any(WGMMA.violations(gemm, schedule, H100)) for schedule in stores] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+
+
+def test_a_schedule_stored_before_a_decision_existed_gets_its_default():
+    older = Schedule.of("wgmma", {"tile_m": 64, "tile_n": 32, "tile_k": 64, "stages": 4})
+    assert WGMMA.completed(older) == wgmma(64, 32, 64, 4, cluster_k=1, split_k=1, residents=1, store=0)
 
 
 def test_the_trace_holds_every_decision():

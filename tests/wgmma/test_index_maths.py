@@ -6,16 +6,16 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.schedules import wgmma, wgmma_variety
+from tests.support.schedules import wgmma_variety
 from tuner.intrinsics import tma
 from tuner.intrinsics.wgmma import accumulator_position, descriptor_fields
 from tuner.plan import ceil_div, evaluate
-from tuner.rules.wgmma.layout import Layout
+from tuner.rules.wgmma.layout import Decisions, Layout
 from tuner.rules.wgmma.tile_order import MAX_TILES, RECIPROCAL_BITS, TileOrder, launch_values, tile_position
 from tuner.workload import Gemm
 
 LAYOUTS = [
-    Layout(Gemm(64, 64, 64, dtype, b_layout=b_layout), schedule)
+    Layout(Gemm(64, 64, 64, dtype, b_layout=b_layout), Decisions.of(schedule))
     for dtype, b_layout in (("float16", "kn"), ("float16", "nk"), ("int8", "nk"))
     for schedule in wgmma_variety(dtype)
 ]
@@ -27,7 +27,7 @@ def divide(dividend, reciprocal):
 
 
 def order_of(rows, columns, group_m):
-    decisions = Layout(Gemm(8, 8, 8), wgmma(64, 32, 64, 2, group_m=group_m, cluster_m=2)).decisions
+    decisions = Decisions(64, 32, 64, 2, group_m=group_m, cluster_m=2)
     call = {"m": rows * 128 - 127, "n": columns * 32, "multiprocessors": 132}
     return TileOrder(*(evaluate(value, call) for value in launch_values(decisions)))
 

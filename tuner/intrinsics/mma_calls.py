@@ -62,7 +62,7 @@ def copy_to_shared(size_bytes: int, target: tirx.Expr, source: tirx.Expr, inside
         bits = 8 * size_bytes
         steps = [
             ".reg .b32 value; mov.b32 value, 0;",
-            f"@!outside ld.global.nc.u{bits} value, [%1];",
+            f"@!outside ld.global.u{bits} value, [%1];",
             f"st.shared.u{bits} [%0], value;",
         ]
     body = [
@@ -85,6 +85,11 @@ def commit_copies() -> tirx.Stmt:
 def await_copies(pending: int) -> tirx.Stmt:
     """Wait until all but the last `pending` groups of every thread of the block have landed."""
     return _fence(f"await_copies_{pending}", f"cp.async.wait_group {pending}", "bar.sync 0")
+
+
+def await_predecessor() -> tirx.Stmt:
+    """Hopper's: waits for the kernel before, and lets the next start setting up."""
+    return _fence("await_predecessor", "griddepcontrol.wait", "griddepcontrol.launch_dependents")
 
 
 def sync_warp() -> tirx.Stmt:

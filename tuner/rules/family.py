@@ -30,10 +30,11 @@ class Footprint:
     step_cycles: float  # a multiprocessor's math and shared-memory reads for one tile_k of one tile
     group_m: int  # rows of tiles that run side by side
     load_bytes: int = 16  # the width of the narrowest global load
-    split_k: int = 1
+    split_k: int = 1  # slices of K that a second kernel adds
+    cluster_k: int = 1  # slices of each of those, which a cluster adds
     cluster_m: int = 1
     cluster_n: int = 1
-    persistent: bool = False
+    persistent: bool = False  # one block on each multiprocessor takes tile after tile
     overlaps_epilogue: bool = False
     dependent_launch: bool = False
 
@@ -65,6 +66,9 @@ class Family(Protocol):
 
     def seeds(self, gemm: Gemm, gpu: Gpu) -> Iterator[Schedule]:
         """A schedule for each tile geometry, with sensible other decisions. Some may be illegal."""
+
+    def completed(self, schedule: Schedule) -> Schedule:
+        """The same schedule, with the default of each decision that was added after it was stored."""
 
     def violations(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
         """Why the schedule is illegal; nothing if it is legal."""

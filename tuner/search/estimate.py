@@ -19,7 +19,7 @@ L2_USABLE_SHARE = 0.5
 MEMORY_USABLE_SHARE = 0.9
 LOAD_LATENCY_US = 0.6
 LAUNCH_US = 1.8
-DEPENDENT_LAUNCH_GAIN_US = 0.3
+DEPENDENT_LAUNCH_GAIN_US = 0.5
 CLUSTER_US = 0.6
 OVERLAP_NORM = 10  # limits that are close to one another add up a little
 
@@ -51,8 +51,8 @@ class Estimate(NamedTuple):
 def estimate(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
     rows = ceil_div(gemm.m, shape.tile_m * shape.cluster_m) * shape.cluster_m
     columns = ceil_div(gemm.n, shape.tile_n * shape.cluster_n) * shape.cluster_n
-    blocks = rows * columns * shape.split_k
-    steps = ceil_div(gemm.k, shape.tile_k * shape.split_k)
+    blocks = rows * columns * shape.split_k * shape.cluster_k
+    steps = ceil_div(gemm.k, shape.tile_k * shape.split_k * shape.cluster_k)
     waves = ceil_div(blocks, gpu.multiprocessors)
     resident = max(gpu.resident_blocks(shape.threads, shape.shared_bytes, shape.registers), 1)
     together = 1 if shape.persistent else min(resident, waves)
@@ -60,11 +60,10 @@ def estimate(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
 
     height, width = min(shape.tile_m, gemm.m), min(shape.tile_n, gemm.n)
     line_bytes = steps * shape.tile_k * byte_width(gemm.dtype)  # of one row of A, or one column of B
-    # A narrow cp.async takes as long as a full one, and TMA slows down on rows under its widest swizzle.
-    load_efficiency = min(shape.load_bytes / (64 if shape.persistent else 16), 1)
+    load_efficiency = shape.load_bytes / 16  # a narrow load takes as long as a full one
     l2_bytes = blocks * line_bytes * (height / shape.cluster_n + width / shape.cluster_m)
     partial_bytes = 4 * shape.split_k * gemm.m * gemm.n if shape.split_k > 1 else 0
-    out_bytes = height * width * (4 if partial_bytes else byte_width(gemm.out_dtype))
+    out_bytes = height * width * (4 if shape.split_k * shape.cluster_k > 1 else byte_width(gemm.out_dtype))
     exposed_epilogues = 1 if shape.overlaps_epilogue else ceil_div(waves, together)
     math_us = (shape.step_cycles + STEP_OVERHEAD_CYCLES) / clock
     inbound_us = line_bytes / steps * (height + width / load_efficiency) / (INBOUND_BYTES_PER_CLOCK * clock)
@@ -88,8 +87,8 @@ def estimate(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
 
 def _launch_us(shape: Footprint) -> float:
     launches = 2 if shape.split_k > 1 else 1
-    clustered = shape.cluster_m * shape.cluster_n > 1
-    return launches * LAUNCH_US - shape.dependent_launch * DEPENDENT_LAUNCH_GAIN_US + clustered * CLUSTER_US
+    clustered = shape.cluster_m * shape.cluster_n * shape.cluster_k > 1
+    return launches * (LAUNCH_US - shape.dependent_launch * DEPENDENT_LAUNCH_GAIN_US) + clustered * CLUSTER_US
 
 
 def _memory_bytes(gemm: Gemm, shape: Footprint, gpu: Gpu) -> float:

@@ -11,7 +11,7 @@ from tuner.search.estimate import estimate
 from tuner.workload import Gemm, byte_width
 
 # Decisions that the footprint does not show. A family without one has a missing value.
-_OWN_DECISIONS = ("consumers", "store_buffers", "warps_m", "warps_n")
+_OWN_DECISIONS = ("consumers", "store_buffers", "store", "residents", "warps_m", "warps_n")
 
 
 class Features(NamedTuple):
@@ -46,4 +46,6 @@ def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Features:
         *(value / time_us if name.endswith("_us") else value for name, value in parts._asdict().items()),
         time_us / floor,
     )
-    return Features(time_us, values, (schedule.rule, shape.tile_m, shape.tile_n, shape.split_k))
+    return Features(
+        time_us, values, (schedule.rule, shape.tile_m, shape.tile_n, shape.split_k, shape.cluster_k)
+    )

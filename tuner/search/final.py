@@ -8,10 +8,12 @@ from tuner.errors import CudaError
 from tuner.jobs import Jobs
 from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
+from tuner.rules.families import family_of
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
 
 FINALISTS = 8
+POWER_LIMITED_FINALISTS = 5
 FINALIST_MARGIN = 1.15  # over the fastest trial; a short timing is not wrong by more
 RACE_S = 0.2
 POWER_LIMITED_RACE_S = 1.8
@@ -95,8 +97,23 @@ def _entrants(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel]) -> l
 def _finalists(ledger: Ledger) -> list[Schedule]:
     times = ledger.times_us()
     ranked = sorted(times, key=times.__getitem__)
-    close = [
-        schedule for schedule in ranked[:FINALISTS] if times[schedule] <= FINALIST_MARGIN * times[ranked[0]]
-    ]
+    close = [schedule for schedule in ranked if times[schedule] <= FINALIST_MARGIN * times[ranked[0]]]
+    if is_power_limited(ledger.gemm, ledger.gpu):
+        # Short timings rank by cycles, and the power limit by energy. That depends on what the tiles fetch.
+        traffic = {_traffic_class(ledger, schedule): schedule for schedule in reversed(close)}
+        close = sorted(traffic.values(), key=times.__getitem__)[:POWER_LIMITED_FINALISTS]
     family_leaders = {schedule.rule: schedule for schedule in reversed(ranked)}
-    return list(dict.fromkeys([*close, *family_leaders.values()]))
+    return list(dict.fromkeys([*close[:FINALISTS], *family_leaders.values()]))
+
+
+def _traffic_class(ledger: Ledger, schedule: Schedule) -> tuple[object, ...]:
+    shape = family_of(schedule).footprint(ledger.gemm, schedule, ledger.gpu)
+    return (
+        schedule.rule,
+        shape.tile_m,
+        shape.tile_n,
+        shape.cluster_m,
+        shape.cluster_n,
+        shape.cluster_k,
+        shape.split_k,
+    )

@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import TypeVar
 
 from tuner.database import Database, Environment, Failure, Outcome, Record, Status, Trial, best_records
 from tuner.plan import Schedule
+from tuner.rules.families import family_of
 from tuner.search.features import features_of
 from tuner.search.model import Sample
 from tuner.search.space import Space
@@ -14,6 +17,7 @@ HISTORY_TRIALS = 4000  # the newest, from which a search starts
 
 # What each rule family's trials are made in today.
 Environments = Mapping[str, Environment]
+_Row = TypeVar("_Row", Trial, Record)
 
 
 class Ledger:
@@ -21,7 +25,7 @@ class Ledger:
         self.gemm, self.gpu, self.environments = space.gemm, space.gpu, environments
         self.rules = tuple(space.families)
         self._database = database
-        trials = database.trials(self.gemm, self.gpu)
+        trials = map(_completed, database.trials(self.gemm, self.gpu))
         # A schedule's last trial stands, since a final can overturn the first.
         self.trials = {
             trial.schedule: trial
@@ -62,7 +66,11 @@ class Ledger:
 
     def records(self, status: Status) -> list[Record]:
         """Of every family, searched or not."""
-        return [record for record in self._database.records(self.gemm, self.gpu) if record.status is status]
+        return [
+            _completed(record)
+            for record in self._database.records(self.gemm, self.gpu)
+            if record.status is status
+        ]
 
     def replace_records(self, status: Status, records: list[Record], rules: Iterable[str]) -> None:
         self._database.replace_records(self.gemm, self.gpu, status, records, rules)
@@ -90,3 +98,7 @@ class Ledger:
         return (
             f"all {len(failures)} candidates failed; the last: {failures[-1].outcome}, {failures[-1].detail}"
         )
+
+
+def _completed(row: _Row) -> _Row:
+    return replace(row, schedule=family_of(row.schedule).completed(row.schedule))

@@ -13,13 +13,14 @@ _STATEMENTS = {
     r"\.reg \.b32 (\w+)": r"unsigned \1",
     r"setp\.eq\.b32 (\w+), (%\d), 0": r"\1 = \2 == 0",
     r"mov\.b32 (\w+), 0": r"\1 = 0",
-    r"@(!\w+) ld\.global\.nc\.u(8|16) (\w+), \[(%\d)\]": r"if (\1) \3 = load_global(\4, \2 / 8)",
+    r"@(!\w+) ld\.global\.u(8|16) (\w+), \[(%\d)\]": r"if (\1) \3 = load_global(\4, \2 / 8)",
     r"st\.shared\.u(8|16) \[(%\d)\], (\w+)": r"store_shared(\2, \3, \1 / 8)",
     r"cp\.async\.c[ag]\.shared\.global\.L2::128B \[(%\d)\], \[(%\d)\], (\d+), (\w+)": (
         r"copy_async(\1, \2, \3, \4)"
     ),
     r"cp\.async\.commit_group": "commit_group()",
     r"cp\.async\.wait_group (\d+)": r"wait_group(\1)",
+    r"griddepcontrol\.(?:wait|launch_dependents)": "",
     r"bar\.sync 0": "block_barrier()",
     r"bar\.warp\.sync -1": "warp_barrier()",
     rf"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared\.b16 {_FOUR}, \[(%\d)\]": (

@@ -19,6 +19,7 @@ class Decisions:
     group_m: int = 1  # rows of tiles that run side by side, and so share B in the L2
     split_k: int = 1  # the most slices that K is cut into
     max_alignment: int = WIDEST_ACCESS_BYTES  # in bytes; 1 assumes only that elements are aligned
+    dependent_launch: int = 0
 
     @staticmethod
     def of(schedule: Schedule) -> "Decisions":

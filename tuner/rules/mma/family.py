@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class MmaFamily:
     name = RULE
-    version = 1
+    version = 2
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         row = MMAS.get(gemm.dtype)
@@ -33,6 +33,9 @@ class MmaFamily:
 
     def seeds(self, gemm: Gemm, gpu: Gpu) -> Iterator[Schedule]:
         return (decisions.schedule for decisions in space.seeds(gemm, gpu))
+
+    def completed(self, schedule: Schedule) -> Schedule:
+        return Decisions.of(schedule).schedule
 
     def violations(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
         return legality.violations(gemm, schedule, gpu)
@@ -51,6 +54,8 @@ class MmaFamily:
             words.append(f"split {decisions.split_k}")
         if decisions.max_alignment < WIDEST_ACCESS_BYTES:
             words.append(f"aligned to {decisions.max_alignment} B")
+        if decisions.dependent_launch:
+            words.append("PDL")
         return ", ".join(words)
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:

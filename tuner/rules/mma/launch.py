@@ -30,6 +30,7 @@ def plan(geometry: Geometry) -> Plan:
         block=(LANES, geometry.decisions.warps, 1),
         arguments=_ARGUMENTS,
         shared_bytes=geometry.shared_bytes,
+        dependent=bool(geometry.decisions.dependent_launch),
     )
     guards = tuple(_guards(geometry))
     if geometry.slices == 1:
@@ -40,6 +41,7 @@ def plan(geometry: Geometry) -> Plan:
         grid=(tiles * (geometry.tile_m * geometry.tile_n // elements), 1, 1),
         block=(geometry.sum_lanes, elements, 1) if geometry.sum_lanes > 1 else (elements, 1, 1),
         arguments=_ARGUMENTS,
+        dependent=product.dependent,
     )
     return Plan((product, total), guards, row_tiles * (geometry.partials_per_row_tile * ACCUMULATOR_BYTES))
 

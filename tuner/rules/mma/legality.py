@@ -25,6 +25,7 @@ DOMAINS: dict[str, tuple[int, ...] | range] = {
     "group_m": range(1, 65),
     "split_k": range(1, 257),
     "max_alignment": (1, 2, 4, 8, 16),
+    "dependent_launch": (0, 1),
 }
 
 
@@ -56,6 +57,8 @@ def _malformed(schedule: Schedule) -> Iterator[str]:
 
 def _beyond_the_card(geometry: Geometry, gpu: Gpu) -> Iterator[str]:
     limits = gpu.architecture
+    if geometry.decisions.dependent_launch and not limits.has_wgmma:
+        yield f"{gpu.arch} has no dependent launch"
     if geometry.threads > MAX_THREADS:
         yield f"needs {geometry.threads} threads; the most is {MAX_THREADS}"
     if geometry.shared_bytes > limits.block_shared_bytes:

@@ -47,4 +47,5 @@ def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
         group_m=geometry.decisions.group_m,
         load_bytes=min(geometry.a_width, geometry.b_width) * geometry.operand_bytes,
         split_k=geometry.slices,
+        dependent_launch=bool(geometry.decisions.dependent_launch),
     )

@@ -40,6 +40,7 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
         "group_m": up_to(ceil_div(gemm.m, MMA_M), (1, 2, 4, 8, 16)),
         "split_k": up_to(min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks), SPLITS),
         "max_alignment": (WIDEST_ACCESS_BYTES,),
+        "dependent_launch": (0, 1) if gpu.architecture.has_wgmma else (0,),
     }
 
 
@@ -79,4 +80,6 @@ def _completed(geometry: Geometry, choices: Knobs, gpu: Gpu) -> Decisions:
     stages = max(2, min(SEED_STAGES, fitting, geometry.slice_tiles + 1))
     group_limit = min(SEED_GROUP_M, ceil_div(geometry.gemm.m, geometry.tile_m))
     group_m = max(group for group in choices["group_m"] if group <= group_limit)
-    return replace(geometry.decisions, stages=stages, group_m=group_m)
+    return replace(
+        geometry.decisions, stages=stages, group_m=group_m, dependent_launch=max(choices["dependent_launch"])
+    )

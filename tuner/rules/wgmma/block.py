@@ -1,7 +1,7 @@
 """What the parts of the kernel share: its parameters, its threads, its tiles and the ring of stages."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 from tvm.script.ir_builder import IRBuilder
@@ -25,15 +25,19 @@ class Block:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.k_steps = T.arg("k_steps", T.int32())
+        self.k_steps, self.slice_rows, self.m, self.n = (
+            T.arg(name, T.int32()) for name in ("k_steps", "slice_rows", "m", "n")
+        )
+        self.c, self.c_pitch = T.arg("c", T.int64()), T.arg("c_pitch", T.int64())  # in bytes
         self.order = TileOrder(
             *(T.arg(name, getattr(T, f"int{parameter_bits(name)}")()) for name in TileOrder._fields)
         )
         self.a_map, self.b_map, self.c_map = (_tensor_map(f"{name}_map") for name in "abc")
 
         T.device_entry()
-        self.index = T.cta_id([self.order.clusters * layout.cluster])
-        self.rank = T.cta_id_in_cluster([layout.cluster]) if layout.cluster > 1 else 0
+        self.index, split_index = T.cta_id([self.order.clusters * layout.cluster, layout.decisions.split_k])
+        self.slice = split_index if layout.decisions.split_k > 1 else 0
+        self.rank = T.truncmod(self.index, layout.cluster)  # clusters lie along x
         thread = T.thread_id([layout.threads])
         self.lane = thread % WARP_THREADS
         # The shuffle tells the compiler that the value is the same across a warp.
@@ -42,6 +46,16 @@ class Block:
             [layout.shared_bytes], "uint8", scope="shared.dyn", align=tma.SHARED_ALIGNMENT_BYTES
         )
         self.shared = register("shared", T.cuda.cvta_generic_to_shared(pool.ptr_to([0])), "uint32")
+
+    @property
+    def first_step(self) -> Value:
+        """Of this block's slice of K."""
+        cluster_k = self.layout.decisions.cluster_k
+        return (self.slice * cluster_k + (self.rank if cluster_k > 1 else 0)) * self.k_steps
+
+    @property
+    def sums_barrier(self) -> Value:
+        return self.full_barrier(self.layout.decisions.stages)
 
     def full_barrier(self, stage: Value) -> Value:
         return self.shared + u32(self.layout.barrier_offset + stage * BARRIER_PAIR_BYTES)
@@ -54,7 +68,8 @@ class Block:
         """The persistent loop over every `step`-th tile of this block."""
         decisions, order = self.layout.decisions, self.order
         index = register("tile", T.truncdiv(self.index, self.layout.cluster) + first * order.clusters)
-        with T.While(index < order.tiles):
+        # A block that splits K has one tile. Without the loop, it needs no register for the next.
+        with T.While(index < order.tiles) if decisions.slices == 1 else nullcontext():
             row, column = tile_position(index, order, _divide, T.Select)
             row = row * decisions.cluster_m + (self.rank if decisions.cluster_m > 1 else 0)
             column = column * decisions.cluster_n + (self.rank if decisions.cluster_n > 1 else 0)

@@ -8,44 +8,59 @@ from tuner.intrinsics import hopper, wgmma
 from tuner.intrinsics.emit import Value, ptx, registers, u32, when
 from tuner.rules.wgmma.block import Block, Ring
 from tuner.rules.wgmma.epilogue import Epilogue
-from tuner.rules.wgmma.launch import FUNCTION_NAME
-from tuner.rules.wgmma.layout import REGISTERS_MOVED, Layout
+from tuner.rules.wgmma.launch import PRODUCT_NAME, SUM_NAME
+from tuner.rules.wgmma.layout import REGISTERS_MOVED, Layout, Store
 from tuner.rules.wgmma.loader import produce
 from tuner.rules.wgmma.mainloop import multiply
+from tuner.rules.wgmma.reduction import emit_workspace_sum, sum_in_cluster
 
 
 def emit_module(layout: Layout) -> tvm.IRModule:
-    with IRBuilder() as builder, T.prim_func():
-        T.func_name(FUNCTION_NAME)
-        block = Block(layout)
-        _set_up(block)
-        # `setmaxnreg` needs a register cap at entry, and each role in one branch of a single if.
-        with T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}), T.If(block.warp >= layout.consumer_warps):
-            with T.Then():
-                if layout.moves_registers:
-                    ptx("setmaxnreg.dec.sync.aligned.u32", REGISTERS_MOVED[layout.decisions.consumers][0])
-                with when(block.warp <= layout.consumer_warps), when(T.cuda.elect_sync() != 0):
-                    produce(block)
-            with T.Else():
-                if layout.moves_registers:
-                    ptx("setmaxnreg.inc.sync.aligned.u32", layout.register_limit)
-                _consume(block)
-    return tvm.IRModule({FUNCTION_NAME: builder.get()})
+    emitters = {PRODUCT_NAME: _emit_product} | (
+        {SUM_NAME: emit_workspace_sum} if layout.decisions.split_k > 1 else {}
+    )
+    functions = {}
+    for name, emit in emitters.items():
+        with IRBuilder() as builder, T.prim_func():
+            T.func_name(name)
+            emit(layout)
+        functions[name] = builder.get()
+    return tvm.IRModule(functions)
+
+
+def _emit_product(layout: Layout) -> None:
+    block = Block(layout)
+    _set_up(block)
+    # `setmaxnreg` needs a register cap at entry, and each role in one branch of a single if.
+    with T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}), T.If(block.warp >= layout.consumer_warps):
+        with T.Then():
+            if layout.moves_registers:
+                ptx("setmaxnreg.dec.sync.aligned.u32", REGISTERS_MOVED[layout.decisions.consumers][0])
+            with when(block.warp <= layout.consumer_warps), when(T.cuda.elect_sync() != 0):
+                produce(block)
+            if layout.decisions.cluster_k > 1:
+                T.evaluate(T.cuda.warp_sync())
+                hopper.cluster_barrier()  # the one before the sums
+        with T.Else():
+            if layout.moves_registers:
+                ptx("setmaxnreg.inc.sync.aligned.u32", layout.register_limit)
+            _consume(block)
 
 
 def _set_up(block: Block) -> None:
     layout = block.layout
     with when(block.warp >= layout.consumer_warps), when(block.lane < 1):
-        for tensor_map in (block.a_map, block.b_map, block.c_map):
+        for tensor_map in (block.a_map, block.b_map, *([block.c_map] if layout.store is Store.TMA else [])):
             ptx("prefetch.tensormap", tensor_map)
     with when(block.warp < 1), when(block.lane < layout.decisions.stages):
         hopper.mbarrier_init(block.full_barrier(block.lane), 1)
-        hopper.mbarrier_init(block.empty_barrier(block.lane), 4 * layout.sharing_consumers * layout.cluster)
-    hopper.publish_mbarriers(layout.cluster)
-    # Without the launch attribute the wait passes at once, so one binary serves both ways. No global
-    # memory is touched above it.
-    ptx("griddepcontrol.wait")
-    ptx("griddepcontrol.launch_dependents")
+        hopper.mbarrier_init(block.empty_barrier(block.lane), 4 * layout.sharing_consumers * layout.sharers)
+        if layout.sums_bytes:
+            with when(block.lane < 1):
+                hopper.mbarrier_init(block.sums_barrier, 1)
+                hopper.mbarrier_expect(block.sums_barrier, layout.sums_bytes)
+    hopper.publish_mbarriers(layout.sharers)
+    hopper.await_predecessor()
 
 
 def _consume(block: Block) -> None:
@@ -60,9 +75,12 @@ def _consume(block: Block) -> None:
     with block.tiles(turns.first_tile, turns.tile_step) as tile:
         turns.take(tile.index)
         multiply(block, ring, accumulators, turns.first_row, lambda: turns.hand_over(tile.index))
+        sums, top, left = accumulators, tile.top + turns.first_row + block.slice * block.slice_rows, tile.left
+        if layout.decisions.cluster_k > 1:
+            sums, left = sum_in_cluster(block, accumulators), left + block.rank * layout.store_columns
         with when(block.warp < layout.storing_warps):
-            for index, rows in enumerate(accumulators):
-                epilogue.store(rows, tile.top + turns.first_row + index * wgmma.ROWS, tile.left)
+            for index, rows in enumerate(sums):
+                epilogue.store(rows, top + index * wgmma.ROWS, left)
     epilogue.finish()
 
 

@@ -14,11 +14,11 @@ def produce(block: Block) -> None:
     with block.tiles() as tile, loop("step", block.k_steps) as step:
         ring.wait(ring.empty)
         hopper.mbarrier_expect(ring.full, layout.stage_bytes)
-        k = step * layout.decisions.tile_k
+        k = (block.first_step + step) * layout.decisions.tile_k
         _load(ring, layout.a, block.a_map, 0, tile.top, k)
         _load(ring, layout.b, block.b_map, layout.a.bytes, tile.left, k)
         ring.advance()
-    if layout.cluster > 1:
+    if layout.sharers > 1:
         # The block's shared memory must outlive the other blocks' last arrivals on its barriers.
         with loop("drain", layout.decisions.stages):
             ring.wait(ring.empty)

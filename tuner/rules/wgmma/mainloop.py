@@ -34,12 +34,12 @@ def multiply(
         ptx("wgmma.commit_group.sync.aligned")
         ptx("wgmma.wait_group.sync.aligned", 1)
         with when(step > 0):
-            hopper.mbarrier_arrive_everywhere(previous, block.lane, layout.cluster)
+            hopper.mbarrier_arrive_everywhere(previous, block.lane, layout.sharers)
         assign(previous, ring.empty)
         ring.advance()
     issued()
     ptx("wgmma.wait_group.sync.aligned", 0)
-    hopper.mbarrier_arrive_everywhere(previous, block.lane, layout.cluster)
+    hopper.mbarrier_arrive_everywhere(previous, block.lane, layout.sharers)
     for rows in accumulators:
         hopper.pin(layout.instruction, rows)
 

@@ -38,10 +38,13 @@ def launch_values(decisions: Decisions) -> TileOrder:
     columns = ceil_div(Call.n, decisions.tile_n * decisions.cluster_n)
     height = minimum(rows, decisions.group_m)
     last_height = (rows - 1) % decisions.group_m + 1
+    resident_clusters = (
+        Call.multiprocessors * decisions.residents // (decisions.cluster_m * decisions.cluster_n)
+    )
     one = 2**RECIPROCAL_BITS
     return TileOrder(
         tiles=rows * columns,
-        clusters=minimum(rows * columns, Call.multiprocessors // (decisions.cluster_m * decisions.cluster_n)),
+        clusters=minimum(rows * columns, resident_clusters) if decisions.persistent else rows * columns,
         band_tiles=height * columns,
         band_reciprocal=one // (height * columns) + 1,
         height=height,

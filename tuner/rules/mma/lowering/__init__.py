@@ -1,4 +1,4 @@
-"""The pipeline that lowers what `tiling` yields: TVM's passes, around three of ours.
+"""The pipeline that lowers what `tiling` yields: TVM's passes, around four of ours.
 
 TVM's own passes for this work are unsafe here: its software pipeline miscounts the copies in flight, its
 swizzle assumes 16-bit elements, and its barrier insertion does not see what ldmatrix reads.
@@ -12,6 +12,7 @@ from tvm.tirx import compilation_pipeline
 
 from tuner.intrinsics.mma_tensorize import PIPELINE
 from tuner.rules.mma.lowering.addressing import flatten_global_buffers
+from tuner.rules.mma.lowering.dependent import await_predecessor
 from tuner.rules.mma.lowering.kernel import lower_product_kernel
 from tuner.rules.mma.lowering.shuffles import shuffle_whole_warps
 
@@ -42,6 +43,7 @@ def _pipeline() -> tuple[Pass, Callable[[], Pass], Callable[[], Pass]]:
         shuffle_whole_warps,
         tirx.transform.AnnotateEntryFunc(),
         tirx.transform.SplitHostDevice(),
+        await_predecessor,
         tirx.transform.MakePackedAPI(),
         tirx.transform.BF16StorageLegalize(),  # LLVM's host code crashes on bfloat16 arguments
     ]
