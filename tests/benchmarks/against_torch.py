@@ -20,10 +20,10 @@ import tuner
 from tuner.shapes import read_shapes
 
 GRAPH_US = 1000
-# Longer calls meet the power limit. In short turns both sides then share one clock, which flatters the one
-# that draws more, so they get long turns as well.
-HEAVY_US = 12
-LONG_TURN_US = 150_000
+# Calls with more work meet the power limit. In short turns both sides then share one clock, which flatters
+# the one that draws more, so they get long turns as well.
+HEAVY_FLOPS = 7e9
+LONG_TURN_US = 400_000
 
 
 def operand_sets(gemm):
@@ -73,10 +73,7 @@ def replay_us(graphs):
 
 def timed(graphs, calls, replays, seconds):
     """Turns of `replays` each. The first half of a long one is left out, while the clock settles."""
-    order, samples = (
-        ["tuner", "torch", "torch", "tuner", "torch", "tuner", "tuner", "torch"],
-        {"tuner": [], "torch": []},
-    )
+    order, samples = ["tuner", "torch", "torch", "tuner"], {"tuner": [], "torch": []}
     end = time.monotonic() + seconds
     while not samples["tuner"] or time.monotonic() < end:
         times = replay_us([graphs[name] for name in order for _ in range(replays)])
@@ -96,7 +93,7 @@ def compare(gemm, kernels):
     calls = sets * math.ceil(GRAPH_US / lap_us)
     graphs = {name: captured(product, calls) for name, product in products.items()}
     row = timed(graphs, len(calls), replays=1, seconds=0.3)
-    if lap_us / len(sets) > HEAVY_US:
+    if gemm.flops > HEAVY_FLOPS and gemm.m > 128:
         replays = math.ceil(LONG_TURN_US / (lap_us * len(calls) / len(sets)))
         row = timed(graphs, len(calls), replays, seconds=0) | {"short_turns": row}
     return row | errors

@@ -18,6 +18,7 @@ from tuner.runtime.devices import gpu_at
 from tuner.workload import Gemm
 
 RACE_ROUNDS = 2
+CLOSE_MARGIN = 1.25
 
 _Result = TypeVar("_Result")
 
@@ -58,9 +59,23 @@ class Bench:
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
             if is_power_limited(self._workload, self._gpu):
-                turn_s = seconds / (RACE_ROUNDS * (len(kernels) + 1))
-                return list(map(statistics.fmean, self._stopwatch.sustained(contenders, RACE_ROUNDS, turn_s)))
+                return self._sustained_race(contenders, seconds)
             return list(map(statistics.median, self._stopwatch.burst(contenders, seconds)))
+
+    def _sustained_race(self, contenders: list[Contender], seconds: float) -> list[float]:
+        """A slow contender draws so much less that it would upset the next turn, so those run afterwards."""
+        quick = [self._stopwatch.quick_us(contender) for contender in contenders]
+        close = [index for index, time_us in enumerate(quick) if time_us <= CLOSE_MARGIN * min(quick)]
+        slow = [index for index in range(len(quick)) if index not in close]
+        turn_s = seconds / (RACE_ROUNDS * max(len(close), 2) + len(slow))
+        times = {}
+        for group, rounds in ((close, RACE_ROUNDS), (slow, 1)):
+            samples = (
+                self._stopwatch.sustained([contenders[i] for i in group], rounds, turn_s) if group else []
+            )
+            for index, each in zip(group, samples, strict=True):
+                times[index] = statistics.fmean(each)
+        return [times[index] for index in range(len(quick))]
 
     @property
     def _workload(self) -> Gemm:

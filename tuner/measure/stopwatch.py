@@ -22,8 +22,9 @@ QUICK_REPLAYS = 3
 QUICK_US = 20_000.0
 MIN_BURST_ROUNDS = 8
 REST_MULTIPLE = 4
-WARM_UP_S = 0.3
-SETTLING_SHARE = 0.4
+# On an H200 the clock follows a change of load in steps about 0.1 s apart.
+WARM_UP_S = 0.4
+SETTLING_SHARE = 0.5
 
 
 class _Graph(NamedTuple):
@@ -85,27 +86,29 @@ class Stopwatch:
         turn_s: float,
         after_turn: Callable[[int], None] | None = None,
     ) -> list[list[float]]:
-        """A sample for each turn of continuous load, in which a contender's own power draw sets the clock.
+        """Samples from turns of continuous load, in which a contender's own power draw sets the clock.
 
         Short turns would share one clock, and flatter the contender that draws more. The start of each turn
-        is left out, while the clock settles. `after_turn` gets the index of the contender that has just run.
+        is left out, while the clock settles. Every second round runs backwards, which cancels drift.
+        `after_turn` gets the index of the contender that has just run.
         """
         with ExitStack() as owner:
             graphs = [self._graph(contender, owner) for contender in contenders]
             samples: list[list[float]] = [[] for _ in graphs]
-            shuffler = random.Random(0)
-            self._turn(graphs[0], min(WARM_UP_S, rounds * turn_s))
-            for _ in range(rounds):
-                for index in shuffler.sample(range(len(graphs)), len(graphs)):
-                    samples[index].append(self._turn(graphs[index], turn_s))
+            shuffler, order = random.Random(0), list(range(len(graphs)))
+            self._turn(graphs[0], min(WARM_UP_S, 2 * (rounds - 1) * turn_s))
+            for number in range(rounds):
+                order = order[::-1] if number % 2 else shuffler.sample(order, len(order))
+                for index in order:
+                    samples[index] += self._turn(graphs[index], turn_s)
                     if after_turn is not None:
                         after_turn(index)
         return samples
 
-    def _turn(self, graph: _Graph, seconds: float) -> float:
+    def _turn(self, graph: _Graph, seconds: float) -> list[float]:
         (replay_us,) = self._device.time_us([graph.replay], self._flush)
         times = self._device.time_us([graph.replay] * max(round(seconds * 1e6 / replay_us), 2), self._flush)
-        return statistics.fmean(times[math.ceil(SETTLING_SHARE * len(times)) :]) / graph.calls
+        return [time_us / graph.calls for time_us in times[math.ceil(SETTLING_SHARE * len(times)) :]]
 
     def _graph(self, contender: Contender, owner: ExitStack) -> _Graph:
         workspace = (
