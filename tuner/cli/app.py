@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli import db, shapes, show, tune
+from tuner.cli import db, report, shapes, show, tune
 from tuner.errors import DatabaseError, InputError, TunerError
 
 FAILED, BAD_INPUT = 1, 2
@@ -37,6 +37,7 @@ def main() -> None:
     app.command()(tune.tune)
     app.command()(shapes.shapes)
     app.command()(show.show)
+    app.command()(report.report)
     app.add_typer(db.app, name="db")
     _run(app, "tuner")
 

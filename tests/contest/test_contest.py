@@ -1,0 +1,132 @@
+"""Who gets into a report's line-up, on a referee that only looks up made-up results."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.schedules import mma, wgmma
+from tuner.database import Environment, Failure, Outcome, Record, Status
+from tuner.hardware import A100, H100
+from tuner.plan import Kernel
+from tuner.report.baselines.candidate import BaselineUnavailableError
+from tuner.report.comparison import Role, Timing, Verdict, verdict
+from tuner.report.contest import Contest
+from tuner.report.pick import CUBLASLT, CUTLASS
+from tuner.rules.wgmma.launch import launch_plan
+from tuner.rules.wgmma.layout import Decisions, Layout
+from tuner.workload import Gemm
+
+GEMM, SCHEDULE = Gemm(512, 512, 512), wgmma(64, 64, 64, 4, dependent_launch=1)
+KERNEL = Kernel(b"won", launch_plan(Layout(GEMM, Decisions.of(SCHEDULE))))
+RECORD = Record(GEMM, H100, SCHEDULE, Environment("", 1, 1, ""), Status.MEASURED, KERNEL, 3.0)
+WRONG = Failure(Outcome.WRONG_RESULT, "planted")
+
+
+class FakeReferee:
+    def __init__(self, quick=None, raced=None, unsound=()):
+        self.offers = {CUBLASLT: ["default", "better"], CUTLASS: ["wide", "tall"], "tall": ["tall swizzled"]}
+        self.quick = {
+            "default": 6.0,
+            "better": 5.0,
+            "wide": 4.4,
+            "tall": 4.6,
+            "tall swizzled": 4.2,
+            **(quick or {}),
+        }
+        self.raced, self.unsound, self.checked, self.timed = raced or {}, unsound, [], []
+
+    def ask(self, gemm, data, method, *arguments, patience):
+        if method == "names":
+            library, variants_of = arguments
+            if library not in self.offers:
+                raise BaselineUnavailableError("no algorithm takes it")
+            return self.offers.get(variants_of or library, [])
+        self.timed = arguments[0]
+        return [(Timing.of([self.quick.get(label(each), 3.0) + 0.5] * 2), None) for each in self.timed]
+
+    def measure(self, gemm, pick):
+        return self.quick[pick.label]
+
+    def check(self, gemm, kernels):
+        self.checked += kernels
+        return {index: WRONG for index, each in enumerate(kernels) if label(each) in self.unsound}
+
+    def race(self, gemm, picks, seconds):
+        return [self.raced.get(pick.label, self.quick[pick.label]) for pick in picks]
+
+
+def label(contender):
+    return "ours" if isinstance(contender, Kernel) else contender.label
+
+
+def run(referee, record=RECORD, cutlass_absence=""):
+    return Contest(referee, GEMM, record.gpu).run(record, cutlass_absence)
+
+
+def test_each_library_fields_its_best_and_all_are_checked_then_timed_afresh():
+    entries = run(referee := FakeReferee())
+    assert {
+        role: (entry.name, entry.tried, entry.burst.median_us)
+        for role, entry in entries.items()
+        if entry.tried
+    } == {
+        Role.CUBLASLT_DEFAULT: ("default", 1, 6.5),
+        Role.CUBLASLT_TUNED: ("better", 2, 5.5),
+        Role.CUTLASS: ("tall swizzled", 3, 4.7),
+        Role.CONTROL: ("default", 1, 6.5),
+    }
+    assert set(referee.timed) <= set(referee.checked)
+
+
+def test_the_served_binary_runs_with_dependent_launch_on_and_off():
+    entries = run(referee := FakeReferee())
+    served, switched = referee.timed[:2]
+    assert (served, switched.cubin, switched.plan.steps[0].dependent) == (KERNEL, b"won", False)
+    assert [role for role in entries if role.startswith("tuner")] == [Role.TUNER, Role.TUNER_PDL_OFF]
+
+
+def test_a_card_without_dependent_launch_is_never_asked_for_it():
+    entries = run(FakeReferee(), replace(RECORD, gpu=A100, schedule=mma()))
+    assert [role for role in entries if role.startswith("tuner")] == [Role.TUNER]
+
+
+def test_the_semi_final_overrules_the_screening():
+    assert run(FakeReferee(raced={"wide": 4.0}))[Role.CUTLASS].name == "wide"
+
+
+@pytest.mark.parametrize("where", [{"quick": {"better": WRONG}}, {"unsound": ["better"]}])
+def test_a_wrong_candidate_gives_way_to_the_next_and_is_named(where):
+    entry = run(FakeReferee(**where))[Role.CUBLASLT_TUNED]
+    assert (entry.name, entry.remarks) == ("default", ("better failed: wrong_result: planted",))
+
+
+def test_whoever_fails_a_check_has_a_reason_and_no_time():
+    entries = run(FakeReferee(unsound=["ours", "default"]))
+    assert Role.CONTROL not in entries
+    for role in (Role.TUNER, Role.CUBLASLT_DEFAULT):
+        assert (entries[role].timing, entries[role].absent) == (None, "wrong_result: planted")
+
+
+def test_a_library_that_cannot_run_is_absent_and_the_rest_is_timed():
+    referee = FakeReferee()
+    del referee.offers[CUBLASLT]
+    entries = run(referee, cutlass_absence="nvcc is missing")
+    assert [entries[role].absent for role in (Role.TUNER, Role.CUBLASLT_TUNED, Role.CUTLASS)] == [
+        "",
+        "no algorithm takes it",
+        "nvcc is missing",
+    ]
+    assert {label(each) for each in referee.timed} == {"ours"}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "expected"),
+    [
+        ([100.9] * 4, Verdict.TIE),
+        ([102] * 4, Verdict.WIN),
+        ([98] * 4, Verdict.LOSS),
+        ([99, 100, 104, 105], Verdict.TIE),
+    ],
+)
+def test_a_difference_within_the_noise_is_a_tie(theirs, expected):
+    assert verdict(Timing.of([100] * 4), Timing.of(theirs)) is expected

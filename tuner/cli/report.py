@@ -1,0 +1,157 @@
+"""`tuner report`."""
+
+import importlib.util
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tuner.cache import staged
+from tuner.cli import output
+from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
+from tuner.database import DEFAULT_PATH, Database
+from tuner.errors import InputError
+from tuner.report.comparison import BASELINES, Comparison
+from tuner.shapes import read_shapes
+from tuner.workload import Gemm
+
+if TYPE_CHECKING:
+    from tuner.api.machine import Machine
+    from tuner.api.reporting import Reporter
+
+_EXTRA_MODULES = ("pandas", "matplotlib", "jinja2", "pynvml")
+
+
+def _file(name: str, text: str) -> Any:
+    return typer.Option(name, metavar="FILE", help=text, show_default=False)
+
+
+@with_column_flags
+def report(
+    sources: Sources = None,
+    db: Db = Path(DEFAULT_PATH),
+    as_csv: Annotated[bool, typer.Option("--csv", help="Print CSV: one row a shape.")] = False,
+    as_json: Json = False,
+    html: Annotated[Path | None, _file("--html", "Also write one self-contained page.")] = None,
+    fail_below: Annotated[
+        float | None, typer.Option(metavar="RATIO", help="Exit with 1 unless every speed-up reaches this.")
+    ] = None,
+    cutlass_csv: Annotated[Path | None, _file("--cutlass-csv", "Use this cutlass_profiler output.")] = None,
+    stored: Annotated[
+        bool, typer.Option("--stored", help="Show the stored results; measure nothing.")
+    ] = False,
+    from_json: Annotated[
+        Path | None, _file("--from-json", "Show what --json printed; use no database.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"{TARGET_NAMES}: whose stored results to show.")
+    ] = None,
+    *,
+    columns: dict[str, Any],
+) -> None:
+    """Time what is served beside CUTLASS and cuBLASLt. With no SHAPES, every shape in the database."""
+    _check_options(as_csv and as_json, html, db, fail_below)
+    from tuner.report.present.files import read_json
+
+    if from_json is None:
+        gemms = read_shapes(sources, columns, output.note) if sources else None
+        comparisons = _compare(gemms, db, target, cutlass_csv, stored)
+    elif sources or cutlass_csv or stored or target:
+        raise InputError(
+            "--from-json shows its file as it is, so it takes no SHAPES, --cutlass-csv, --stored or --target"
+        )
+    else:
+        comparisons = read_json(from_json)
+    _present(comparisons, as_csv, as_json, html)
+    raise typer.Exit(int(_fails(comparisons, fail_below)))
+
+
+def _check_options(two_formats: bool, html: Path | None, db: Path, fail_below: float | None) -> None:
+    """Before any measuring, which would otherwise be in vain."""
+    if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
+        raise InputError(
+            f"the report needs {', '.join(missing)}; in a clone of tuner, run: pip install '.[report]'"
+        )
+    if two_formats:
+        raise InputError("--csv and --json both print to stdout; choose one")
+    if fail_below is not None and not 0 < fail_below < float("inf"):
+        raise InputError(f"--fail-below must be a positive ratio, not {fail_below}")
+    if html is not None and (html.is_dir() or html.resolve() == db.resolve()):
+        raise InputError(f"--html {html} would overwrite a directory or the database")
+
+
+def _compare(
+    gemms: list[Gemm] | None, db: Path, target: str | None, cutlass_csv: Path | None, stored: bool
+) -> list[Comparison]:
+    from tuner.api import reporting
+    from tuner.api.machine import find_machine
+    from tuner.report.profiler_csv import read_profiler_csv
+
+    profiled = None if cutlass_csv is None else read_profiler_csv(cutlass_csv)
+    machine = find_machine(target)
+    with Database(db) as database:
+        gpu = reporting.card_to_recall(database, machine, target)
+        gemms = gemms or reporting.tuned_workloads(database, gpu)
+        if not gemms:
+            raise InputError(f"{db} has no record for {gpu.name}; run tune-gemm first")
+        reporter = reporting.Reporter(database, gpu, profiled, output.note)
+        if not (stored or machine.absence):
+            return _measure(reporter, gemms, machine)
+        output.note(
+            f"Not measuring: {machine.absence or '--stored'}. These are stored results for {gpu.name}."
+        )
+        return [reporter.recall(gemm) for gemm in gemms]
+
+
+def _measure(reporter: "Reporter", gemms: list[Gemm], machine: "Machine") -> list[Comparison]:
+    from tuner.cli.progress import counting
+
+    with counting("building CUTLASS") as progressed:
+        reporter.build_cutlass(gemms, progressed)
+    output.note(f"Measuring on {machine.gpu.name}.")
+    comparisons: list[Comparison] = []
+    started = time.monotonic()
+    for comparison in reporter.measure(gemms, machine):
+        comparisons.append(comparison)
+        seconds, started = time.monotonic() - started, time.monotonic()
+        output.note(
+            f"[{len(comparisons)}/{len(gemms)}] {comparison.gemm}: {comparison.status} ({seconds:.1f} s)"
+        )
+    return comparisons
+
+
+def _present(comparisons: list[Comparison], as_csv: bool, as_json: bool, html: Path | None) -> None:
+    from tuner.cli.report_table import print_report
+    from tuner.report.present.files import write_csv, write_json
+    from tuner.report.present.page import render_page
+
+    if as_csv or as_json:
+        (write_csv if as_csv else write_json)(comparisons, sys.stdout)
+    else:
+        print_report(comparisons)
+    if html is not None:
+        try:
+            with staged(html) as staging:
+                staging.write_text(render_page(comparisons), encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {html}: {error.strerror}") from error
+
+
+def _fails(comparisons: list[Comparison], fail_below: float | None) -> bool:
+    from tuner.report.present.figures import below
+
+    if fail_below is not None:
+        unjudged = [
+            each
+            for each in comparisons
+            if each.status != "measured"
+            or not any(e.timing for role, e in each.entries.items() if role in BASELINES)
+        ]
+        for reason, found in (("is under", below(comparisons, fail_below)), ("cannot be held to", unjudged)):
+            for comparison in found:
+                output.note(f"{comparison.gemm} {reason} --fail-below {fail_below:g}")
+        if unjudged or below(comparisons, fail_below):
+            return True
+    return any(comparison.status in ("missing", "failed") for comparison in comparisons)

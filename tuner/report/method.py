@@ -1,0 +1,18 @@
+"""How a report's figures are made, in the words that its page prints."""
+
+METHOD = (
+    "Every contender runs in one process on the same operands, with the same accumulator and output types. "
+    "Each must first match a float64 reference: exactly on whole numbers, and within a bound for each "
+    "element on normal data.",
+    "A time is that of one call in a CUDA graph of back-to-back calls, reduction kernels included. Operands "
+    "are random, and rotate through three times the L2.",
+    "Each library's candidates are screened, and its fastest few race for its place. The figures come from "
+    "a later timing, in which all contenders take turns in a changing order.",
+    "Burst figures are from turns of about a millisecond. For compute-bound shapes the card rests between "
+    "turns, and there is a sustained figure too: from turns long enough for the power limit to set each "
+    "contender's own clock. Verdicts and means use the sustained figure where there is one.",
+    "A time is the median of its samples, and its spread is their interquartile range. Two times tie if they "
+    "differ by less than their combined spread, or by less than 1%. As a control, cuBLASLt's default is "
+    "timed twice, and should tie with itself.",
+    "None of this holds for a figure marked †, which comes from another run.",
+)
