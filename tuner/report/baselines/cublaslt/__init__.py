@@ -1,0 +1,6 @@
+"""cuBLASLt, through ctypes."""
+
+from tuner.report.baselines.cublaslt.binding import version
+from tuner.report.baselines.cublaslt.matmul import candidates
+
+__all__ = ["candidates", "version"]

@@ -1,0 +1,99 @@
+"""The part of cublasLt.h that we use, under the header's own names."""
+
+import ctypes
+import functools
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint64, c_void_p
+from enum import IntEnum
+from typing import Any
+
+from tuner.errors import CudaError
+from tuner.report.baselines.candidate import BaselineUnavailableError
+from tuner.report.baselines.wheels import load_library
+
+
+class Constant(IntEnum):
+    """Members of many of the header's enumerations. Equal values are aliases, so go by value, not by name."""
+
+    CUDA_R_32F = 0
+    CUDA_R_16F = 2
+    CUDA_R_8I = 3
+    CUDA_R_32I = 10
+    CUDA_R_16BF = 14
+    CUBLAS_COMPUTE_32F = 68
+    CUBLAS_COMPUTE_32I = 72
+    CUBLAS_OP_N = 0
+    CUBLAS_OP_T = 1
+    CUBLAS_STATUS_SUCCESS = 0
+    CUBLASLT_MATMUL_DESC_TRANSA = 3
+    CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES = 1
+    CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK = 3
+    CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE = 2
+    CUBLASLT_REDUCTION_SCHEME_MASK = 7
+    CUBLASLT_ALGO_CONFIG_ID = 0
+    CUBLASLT_ALGO_CONFIG_TILE_ID = 1
+    CUBLASLT_ALGO_CONFIG_SPLITK_NUM = 2
+    CUBLASLT_ALGO_CONFIG_STAGES_ID = 6
+    CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID = 8
+
+
+class Algorithm(ctypes.Structure):
+    _fields_ = (("data", c_uint64 * 8),)
+
+
+class HeuristicResult(ctypes.Structure):
+    _fields_ = (
+        ("algo", Algorithm),
+        ("workspaceSize", c_size_t),
+        ("state", c_int),
+        ("wavesCount", c_float),
+        ("reserved", c_int * 4),
+    )
+
+
+# The parameters of the functions that return a status.
+SIGNATURES: dict[str, list[Any]] = {
+    "cublasLtCreate": [POINTER(c_void_p)],
+    "cublasLtMatmulDescCreate": [POINTER(c_void_p), c_int, c_int],
+    "cublasLtMatmulDescDestroy": [c_void_p],
+    "cublasLtMatmulDescSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
+    "cublasLtMatrixLayoutCreate": [POINTER(c_void_p), c_int, c_uint64, c_uint64, c_int64],
+    "cublasLtMatrixLayoutDestroy": [c_void_p],
+    "cublasLtMatmulPreferenceCreate": [POINTER(c_void_p)],
+    "cublasLtMatmulPreferenceDestroy": [c_void_p],
+    "cublasLtMatmulPreferenceSetAttribute": [c_void_p, c_int, c_void_p, c_size_t],
+    "cublasLtMatmulAlgoGetHeuristic": [*[c_void_p] * 7, c_int, POINTER(HeuristicResult), POINTER(c_int)],
+    "cublasLtMatmulAlgoConfigGetAttribute": [
+        POINTER(Algorithm),
+        c_int,
+        c_void_p,
+        c_size_t,
+        POINTER(c_size_t),
+    ],
+    "cublasLtMatmul": [*[c_void_p] * 12, POINTER(Algorithm), c_void_p, c_size_t, c_void_p],
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    try:
+        loaded = load_library("libcublasLt.so.13")
+    except OSError as error:
+        raise BaselineUnavailableError(
+            f"cuBLASLt is missing ({error}); install it with: pip install 'nvidia-cublas==13.*'"
+        ) from error
+    for name, parameters in SIGNATURES.items():
+        getattr(loaded, name).argtypes = parameters
+    loaded.cublasLtGetVersion.restype = c_size_t
+    loaded.cublasLtGetStatusName.restype = c_char_p
+    return loaded
+
+
+def call(name: str, *arguments: object) -> None:
+    status = getattr(library(), name)(*arguments)
+    if status != Constant.CUBLAS_STATUS_SUCCESS:
+        raise CudaError(f"{library().cublasLtGetStatusName(status).decode()} in {name}")
+
+
+def version() -> str:
+    number = library().cublasLtGetVersion()
+    return f"{number // 10_000}.{number // 100 % 100}.{number % 100}"

@@ -1,0 +1,73 @@
+"""The compiled kernels, as candidates for one workload."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+
+from tuner.hardware import Gpu
+from tuner.measure.contender import Operands
+from tuner.report.baselines.candidate import BaselineUnavailableError, Candidate
+from tuner.report.baselines.cutlass.build import CutlassBuild
+from tuner.report.baselines.cutlass.catalogue import kernels_for, why_none
+from tuner.report.baselines.cutlass.kernels import Kernel
+from tuner.report.baselines.cutlass.library import Call, CompiledKernel
+from tuner.report.baselines.cutlass.settings import Settings, default_settings, other_settings
+from tuner.workload import Gemm
+
+MOST_WORKSPACE_BYTES = 2**30  # more means partial sums of an output far too large to gain by splitting K
+
+
+def candidates(build: CutlassBuild, gemm: Gemm, gpu: Gpu, stream: int) -> list[Candidate]:
+    """One for each kernel that can run the workload, with its other settings as variants."""
+    if reason := why_none(gemm, gpu):
+        raise BaselineUnavailableError(reason)
+    found, causes = [], []
+    for kernel in kernels_for(gemm, gpu):
+        try:
+            found.append(_Launcher(kernel, _compiled(build, kernel), gemm, gpu, stream).default())
+        except BaselineUnavailableError as error:
+            causes.append(f"{kernel.name} {error}")
+    if not found:
+        raise BaselineUnavailableError(f"none of CUTLASS's {len(causes)} kernels can run: {causes[0]}")
+    return found
+
+
+def _compiled(build: CutlassBuild, kernel: Kernel) -> CompiledKernel:
+    if kernel.symbol in build.failures:
+        raise BaselineUnavailableError(f"did not compile ({build.failures[kernel.symbol]})")
+    if kernel.symbol not in build.libraries:
+        raise BaselineUnavailableError("was not built")
+    try:
+        return CompiledKernel(build.libraries[kernel.symbol], kernel.symbol)
+    except OSError as error:
+        raise BaselineUnavailableError(f"did not load ({error})") from error
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    kernel: Kernel
+    compiled: CompiledKernel
+    gemm: Gemm
+    gpu: Gpu
+    stream: int
+
+    def default(self) -> Candidate:
+        candidate = self._candidate(default_settings(self.kernel, self.gemm, self.gpu))
+        if candidate is None:
+            raise BaselineUnavailableError("refuses these sizes")
+        return replace(candidate, variants=lambda: list(self._variants()))
+
+    def _variants(self) -> Iterator[Candidate]:
+        return filter(None, map(self._candidate, other_settings(self.kernel, self.gemm, self.gpu)))
+
+    def _candidate(self, settings: Settings) -> Candidate | None:
+        sizes = {"m": self.gemm.m, "n": self.gemm.n, "k": self.gemm.k}
+        call = Call(stream=self.stream, multiprocessors=self.gpu.multiprocessors, **sizes, **asdict(settings))
+        workspace_bytes = self.compiled.workspace_bytes(call)
+        if workspace_bytes is None or workspace_bytes > MOST_WORKSPACE_BYTES:
+            return None
+
+        def launch(operands: Operands) -> None:
+            call.a, call.b, call.c, call.workspace = operands
+            self.compiled.launch(call)
+
+        return Candidate(f"{self.kernel.name} {settings}".strip(), workspace_bytes, launch)
