@@ -2,7 +2,9 @@
 
 import pytest
 
+from tuner.errors import CudaError
 from tuner.hardware import A100
+from tuner.measure.contender import Operands
 from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.baselines.cutlass import build, build_for, candidates
 from tuner.report.baselines.cutlass.catalogue import kernels_for
@@ -19,7 +21,9 @@ def test_a_split_kernel_asks_for_float32_partial_sums(monkeypatch):
         pytest.skip(str(error))
     assert built.failures == {}
 
-    (candidate,) = candidates(built, gemm, A100, 0)
+    candidate, *unbuilt = candidates(built, gemm, A100, 0)
+    with pytest.raises(CudaError, match="was not built"):
+        unbuilt[0].launch(Operands(0, 0, 0, 0))
     sizes = {each.name: each.workspace_bytes for each in (candidate, *candidate.variants())}
     partial_bytes = 4 * gemm.m * gemm.n
     # CUTLASS gives each split whole cache lines of K, so 54 splits become 43, of 192 each.

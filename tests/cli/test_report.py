@@ -75,11 +75,12 @@ def test_a_users_profile_stands_in_for_cutlass(folder):
     ("arguments", "status", "message"),
     [
         (["512x512x512", "--fail-below", "1.2"], 0, ""),
-        (["512x512x512", "--fail-below", "1.3"], 1, "is under --fail-below 1.3"),
+        (["512x512x512", "--fail-below", "1.3"], 1, "512x512x512 float16 kn is under it"),
         (["64x64x64", "--fail-below", "0.1"], 1, "cannot be held to"),
         (["8x8x8"], 1, "tune-gemm 8x8x8"),
         (["--csv", "--json"], 2, "choose one"),
         (["--html", "logs/records.db"], 2, "would overwrite"),
+        (["--cutlass-csv", "profile.csv", "--html", "profile.csv"], 2, "would overwrite"),
         (["--cutlass-csv", "missing.csv"], 2, "missing.csv"),
     ],
 )

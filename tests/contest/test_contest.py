@@ -40,8 +40,10 @@ class FakeReferee:
             library, variants_of = arguments
             if library not in self.offers:
                 raise BaselineUnavailableError("no algorithm takes it")
-            return self.offers.get(variants_of or library, [])
+            return {name: name == "split" for name in self.offers.get(variants_of or library, [])}
         self.timed = arguments[0]
+        if any(isinstance(self.raced.get(label(each)), Failure) for each in self.timed):
+            return Failure(Outcome.FAULT, "somebody's")
         return [(Timing.of([self.quick.get(label(each), 3.0) + 0.5] * 2), None) for each in self.timed]
 
     def measure(self, gemm, pick):
@@ -52,7 +54,7 @@ class FakeReferee:
         return {index: WRONG for index, each in enumerate(kernels) if label(each) in self.unsound}
 
     def race(self, gemm, picks, seconds):
-        return [self.raced.get(pick.label, self.quick[pick.label]) for pick in picks]
+        return [self.raced.get(label(pick), self.quick.get(label(pick), 3.0)) for pick in picks]
 
 
 def label(contender):
@@ -98,6 +100,19 @@ def test_the_semi_final_overrules_the_screening():
 def test_a_wrong_candidate_gives_way_to_the_next_and_is_named(where):
     entry = run(FakeReferee(**where))[Role.CUBLASLT_TUNED]
     assert (entry.name, entry.remarks) == ("default", ("better failed: wrong_result: planted",))
+
+
+def test_a_kernel_that_splits_k_gets_its_other_splits_however_slow_its_first():
+    slow = {f"slow {index}": 8.0 for index in range(4)}
+    referee = FakeReferee(quick={**slow, "split": 50.0, "split finely": 2.0})
+    referee.offers |= {CUTLASS: [*slow, "split"], "split": ["split finely"]}
+    assert run(referee)[Role.CUTLASS].name == "split finely"
+
+
+def test_a_baselines_fault_in_the_last_timing_is_its_own():
+    entries = run(FakeReferee(raced={"default": Failure(Outcome.FAULT, "planted")}))
+    assert {role for role, entry in entries.items() if entry.absent} == {Role.CUBLASLT_DEFAULT, Role.CONTROL}
+    assert entries[Role.TUNER].timing.median_us == 3.5
 
 
 def test_whoever_fails_a_check_has_a_reason_and_no_time():

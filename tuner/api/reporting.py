@@ -8,13 +8,13 @@ from dataclasses import replace
 import tuner
 from tuner.api.machine import Machine
 from tuner.database import Database, Record, Status, best_records
-from tuner.errors import CudaError, DatabaseError, MissingRecordError
+from tuner.errors import DatabaseError, MissingRecordError, TunerError
 from tuner.hardware import Gpu, names_card
 from tuner.measure.referee import Referee
-from tuner.measure.worker import Worker, WorkerDiedError, WorkerTimeoutError
+from tuner.measure.worker import Worker
 from tuner.report.baselines import cutlass
 from tuner.report.baselines.candidate import BaselineUnavailableError
-from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing
+from tuner.report.comparison import BASELINES, SUPERSEDED, Comparison, Entry, Role, Timing
 from tuner.report.contest import Contest
 from tuner.report.profiler_csv import ProfilerResult, entry_for
 from tuner.rules.families import describe
@@ -48,6 +48,9 @@ class Reporter:
         except BaselineUnavailableError as error:
             self._cutlass_absence = str(error)
             self._note(f"Going on without CUTLASS: {error}")
+        else:
+            for symbol, cause in self._cutlass.failures.items():
+                self._note(f"CUTLASS's {symbol} did not compile: {cause}")
 
     def measure(self, gemms: Sequence[Gemm], machine: Machine) -> Iterator[Comparison]:
         """Each comparison is stored before it is yielded."""
@@ -75,9 +78,7 @@ class Reporter:
             comparison = replace(Comparison.from_json(data), gemm=gemm)
             ours = comparison.entries[Role.TUNER]
             if ours.name != describe(record.schedule):
-                ours = replace(
-                    ours, remarks=(*ours.remarks, "another schedule has been stored since this report")
-                )
+                ours = replace(ours, remarks=(*ours.remarks, SUPERSEDED))
             return self._with_profiled(replace(comparison, entries={**comparison.entries, Role.TUNER: ours}))
         if (time_us := record.time_us) is None:
             ours = Entry(describe(record.schedule), absent="predicted, so never timed")
@@ -100,8 +101,8 @@ class Reporter:
     ) -> Comparison:
         try:
             entries = Contest(referee, gemm, self._gpu).run(record, self._cutlass_absence)
-        except (CudaError, WorkerDiedError, WorkerTimeoutError) as error:
-            entries = {Role.TUNER: Entry(describe(record.schedule), absent=f"the card failed: {error}")}
+        except TunerError as error:
+            entries = {Role.TUNER: Entry(describe(record.schedule), absent=f"measuring failed: {error}")}
         status = "failed" if entries[Role.TUNER].absent else record.status
         conditions = conditions | {"toolchain": record.environment.toolchain}
         return Comparison(gemm, self._gpu, str(status), entries, conditions, self._search(record))

@@ -14,6 +14,7 @@ from tuner.measure.floor import floor_us
 from tuner.plan import Schedule
 from tuner.workload import Gemm
 
+INTERRUPTED = 130  # the exit status after Ctrl-C
 SHAPE_HEADINGS = ("shape", "types", "B")
 SPEED_HEADINGS = ("time µs", "TFLOP/s", "of floor")
 _PIPE_WIDTH = 1000  # a row that goes to a file or a program stays on one line

@@ -13,7 +13,7 @@ from tuner.cli import output
 from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
 from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
-from tuner.report.comparison import BASELINES, Comparison
+from tuner.report.comparison import Comparison
 from tuner.shapes import read_shapes
 from tuner.workload import Gemm
 
@@ -52,23 +52,27 @@ def report(
     columns: dict[str, Any],
 ) -> None:
     """Time what is served beside CUTLASS and cuBLASLt. With no SHAPES, every shape in the database."""
-    _check_options(as_csv and as_json, html, db, fail_below)
+    _check_options(
+        as_csv and as_json, html, [db, from_json, cutlass_csv, *map(Path, sources or [])], fail_below
+    )
     from tuner.report.present.files import read_json
 
     if from_json is None:
         gemms = read_shapes(sources, columns, output.note) if sources else None
-        comparisons = _compare(gemms, db, target, cutlass_csv, stored)
+        comparisons, interrupted = _compare(gemms, db, target, cutlass_csv, stored)
     elif sources or cutlass_csv or stored or target:
         raise InputError(
             "--from-json shows its file as it is, so it takes no SHAPES, --cutlass-csv, --stored or --target"
         )
     else:
-        comparisons = read_json(from_json)
+        comparisons, interrupted = read_json(from_json), False
     _present(comparisons, as_csv, as_json, html)
-    raise typer.Exit(int(_fails(comparisons, fail_below)))
+    raise typer.Exit(output.INTERRUPTED if interrupted else int(_fails(comparisons, fail_below)))
 
 
-def _check_options(two_formats: bool, html: Path | None, db: Path, fail_below: float | None) -> None:
+def _check_options(
+    two_formats: bool, html: Path | None, inputs: list[Path | None], fail_below: float | None
+) -> None:
     """Before any measuring, which would otherwise be in vain."""
     if missing := [name for name in _EXTRA_MODULES if importlib.util.find_spec(name) is None]:
         raise InputError(
@@ -78,13 +82,14 @@ def _check_options(two_formats: bool, html: Path | None, db: Path, fail_below: f
         raise InputError("--csv and --json both print to stdout; choose one")
     if fail_below is not None and not 0 < fail_below < float("inf"):
         raise InputError(f"--fail-below must be a positive ratio, not {fail_below}")
-    if html is not None and (html.is_dir() or html.resolve() == db.resolve()):
-        raise InputError(f"--html {html} would overwrite a directory or the database")
+    if html is not None and (html.is_dir() or html.resolve() in [path.resolve() for path in inputs if path]):
+        raise InputError(f"--html {html} would overwrite a directory or an input")
 
 
 def _compare(
     gemms: list[Gemm] | None, db: Path, target: str | None, cutlass_csv: Path | None, stored: bool
-) -> list[Comparison]:
+) -> tuple[list[Comparison], bool]:
+    """The comparisons, and whether Ctrl-C cut them short."""
     from tuner.api import reporting
     from tuner.api.machine import find_machine
     from tuner.report.profiler_csv import read_profiler_csv
@@ -102,10 +107,10 @@ def _compare(
         output.note(
             f"Not measuring: {machine.absence or '--stored'}. These are stored results for {gpu.name}."
         )
-        return [reporter.recall(gemm) for gemm in gemms]
+        return [reporter.recall(gemm) for gemm in gemms], False
 
 
-def _measure(reporter: "Reporter", gemms: list[Gemm], machine: "Machine") -> list[Comparison]:
+def _measure(reporter: "Reporter", gemms: list[Gemm], machine: "Machine") -> tuple[list[Comparison], bool]:
     from tuner.cli.progress import counting
 
     with counting("building CUTLASS") as progressed:
@@ -113,13 +118,17 @@ def _measure(reporter: "Reporter", gemms: list[Gemm], machine: "Machine") -> lis
     output.note(f"Measuring on {machine.gpu.name}.")
     comparisons: list[Comparison] = []
     started = time.monotonic()
-    for comparison in reporter.measure(gemms, machine):
-        comparisons.append(comparison)
-        seconds, started = time.monotonic() - started, time.monotonic()
-        output.note(
-            f"[{len(comparisons)}/{len(gemms)}] {comparison.gemm}: {comparison.status} ({seconds:.1f} s)"
-        )
-    return comparisons
+    try:
+        for comparison in reporter.measure(gemms, machine):
+            comparisons.append(comparison)
+            seconds, started = time.monotonic() - started, time.monotonic()
+            output.note(
+                f"[{len(comparisons)}/{len(gemms)}] {comparison.gemm}: {comparison.status} ({seconds:.1f} s)"
+            )
+    except KeyboardInterrupt:
+        output.note(f"Interrupted. This report has only {len(comparisons)} of the {len(gemms)} shapes.")
+        return comparisons, True
+    return comparisons, False
 
 
 def _present(comparisons: list[Comparison], as_csv: bool, as_json: bool, html: Path | None) -> None:
@@ -140,18 +149,11 @@ def _present(comparisons: list[Comparison], as_csv: bool, as_json: bool, html: P
 
 
 def _fails(comparisons: list[Comparison], fail_below: float | None) -> bool:
-    from tuner.report.present.figures import below
+    if fail_below is None:
+        return any(comparison.status in ("missing", "failed") for comparison in comparisons)
+    from tuner.report.threshold import shortfalls
 
-    if fail_below is not None:
-        unjudged = [
-            each
-            for each in comparisons
-            if each.status != "measured"
-            or not any(e.timing for role, e in each.entries.items() if role in BASELINES)
-        ]
-        for reason, found in (("is under", below(comparisons, fail_below)), ("cannot be held to", unjudged)):
-            for comparison in found:
-                output.note(f"{comparison.gemm} {reason} --fail-below {fail_below:g}")
-        if unjudged or below(comparisons, fail_below):
-            return True
-    return any(comparison.status in ("missing", "failed") for comparison in comparisons)
+    found = shortfalls(comparisons, fail_below)
+    for shortfall in found:
+        output.note(f"--fail-below {fail_below:g}: {shortfall}")
+    return bool(found)

@@ -15,8 +15,6 @@ from tuner.hardware import Gpu
 from tuner.rules.families import describe, families_named
 from tuner.shapes import read_shapes
 
-INTERRUPTED = 130
-
 
 @with_column_flags
 def tune(
@@ -62,7 +60,7 @@ def tune(
     _print_summary(results, db)
     if run.budget.interrupted:
         output.note("Interrupted. What was measured is kept, and the same command goes on from there.")
-        raise typer.Exit(INTERRUPTED)
+        raise typer.Exit(output.INTERRUPTED)
     raise typer.Exit(int(any(result.schedule is None for result in results)))
 
 

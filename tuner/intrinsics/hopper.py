@@ -91,7 +91,7 @@ def publish_mbarriers(blocks: int) -> None:
 
 
 def cluster_barrier() -> None:
-    """For every warp of the cluster. One that arrived and left without waiting would hang the others.
+    """Every warp of the cluster must both arrive and wait.
 
     Relaxed, because mbarriers have a fence of their own, and a release would drain global stores too.
     """

@@ -55,11 +55,12 @@ class Device:
         )
         call(cu.cuLaunchKernel, function, blocks, 1, 1, threads, 1, 1, 0, self.stream, (arguments, types), 0)
 
-    def capture(self, work: Callable[[], None], owner: ExitStack) -> Callable[[], None]:
-        """Records `work` as a graph, and returns the function that replays it."""
+    def capture(self, works: Sequence[Callable[[], None]], owner: ExitStack) -> Callable[[], None]:
+        """Records `works` as a graph, and returns the function that replays it."""
         call(cu.cuStreamBeginCapture, self.stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
         try:
-            work()
+            for work in works:
+                work()
         finally:
             graph = call(cu.cuStreamEndCapture, self.stream)
             owner.callback(cu.cuGraphDestroy, graph)

@@ -53,7 +53,7 @@ class Stopwatch:
     def quick_us(self, contender: Contender) -> float:
         """One call's time, well enough to rank a candidate."""
         with ExitStack() as owner:
-            graph = self._graph(contender, owner)
+            (graph,) = self._graphs([contender], owner)
             replays = QUICK_REPLAYS if QUICK_REPLAYS * graph.expected_us < QUICK_US else 1
             _, *samples = self._device.time_us([graph.replay] * (1 + replays), self._flush)
         return statistics.median(samples) / graph.calls
@@ -64,7 +64,7 @@ class Stopwatch:
         With `rest`, the card idles between turns for long enough to stay under its power limit.
         """
         with ExitStack() as owner:
-            graphs = [self._graph(contender, owner) for contender in contenders]
+            graphs = self._graphs(contenders, owner)
             samples: list[list[float]] = [[] for _ in graphs]
             shuffler, end = random.Random(0), time.monotonic() + seconds
             while time.monotonic() < end or len(samples[0]) < MIN_BURST_ROUNDS:
@@ -93,7 +93,7 @@ class Stopwatch:
         `after_turn` gets the index of the contender that has just run.
         """
         with ExitStack() as owner:
-            graphs = [self._graph(contender, owner) for contender in contenders]
+            graphs = self._graphs(contenders, owner)
             samples: list[list[float]] = [[] for _ in graphs]
             shuffler, order = random.Random(0), list(range(len(graphs)))
             self._turn(graphs[0], min(WARM_UP_S, 2 * (rounds - 1) * turn_s))
@@ -110,18 +110,18 @@ class Stopwatch:
         times = self._device.time_us([graph.replay] * max(round(seconds * 1e6 / replay_us), 2), self._flush)
         return [time_us / graph.calls for time_us in times[math.ceil(SETTLING_SHARE * len(times)) :]]
 
-    def _graph(self, contender: Contender, owner: ExitStack) -> _Graph:
+    def _graphs(self, contenders: Sequence[Contender], owner: ExitStack) -> list[_Graph]:
+        """All make as many calls, so that the gap between replays weighs the same on each."""
+        laps = [self._lap(contender, owner) for contender in contenders]
+        laps_us = [len(lap) * min(self._device.time_us(lap[:2])) for lap in laps]
+        count = 1 if self._flush else math.ceil(GRAPH_US / min(laps_us))
+        return [
+            _Graph(self._device.capture(lap * count, owner), count * len(lap), count * lap_us)
+            for lap, lap_us in zip(laps, laps_us, strict=True)
+        ]
+
+    def _lap(self, contender: Contender, owner: ExitStack) -> list[Callable[[], None]]:
         workspace = (
             self._device.allocate(contender.workspace_bytes, owner) if contender.workspace_bytes else 0
         )
-        launches = [
-            functools.partial(contender.launch, Operands(a, b, c, workspace)) for a, b, c in self._sets
-        ]
-        lap_us = len(launches) * min(self._device.time_us(launches[:2]))
-        laps = 1 if self._flush else math.ceil(GRAPH_US / lap_us)
-
-        def work() -> None:
-            for launch in launches * laps:
-                launch()
-
-        return _Graph(self._device.capture(work, owner), laps * len(launches), laps * lap_us)
+        return [functools.partial(contender.launch, Operands(a, b, c, workspace)) for a, b, c in self._sets]

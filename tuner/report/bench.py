@@ -28,6 +28,7 @@ class ReportBench(Bench):
         self._cutlass_build, self._sensors = cutlass_build, Sensors(self._harness.device)
         self._offered: dict[tuple[str, str], dict[str, Candidate]] = {}
         self._offered_for: Gemm | None = None
+        self.conditions()  # loads cuBLASLt, for which a candidate's time limit is too short
 
     def conditions(self) -> dict[str, str]:
         try:
@@ -35,8 +36,11 @@ class ReportBench(Bench):
         except BaselineUnavailableError:
             return self._sensors.conditions()
 
-    def names(self, library: str, variants_of: str = "") -> list[str]:
-        return list(self._candidates(library, variants_of))
+    def names(self, library: str, variants_of: str = "") -> dict[str, bool]:
+        """Each candidate's name, and whether it splits K."""
+        return {
+            name: candidate.splits_k for name, candidate in self._candidates(library, variants_of).items()
+        }
 
     def timings(self, kernels: list[Any]) -> list[tuple[Timing, Timing | None]]:
         """Each one's burst timing, and its sustained one where the power limit matters."""
@@ -44,8 +48,7 @@ class ReportBench(Bench):
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
             samples = self._stopwatch.burst(contenders, RESTED_BURST_S if limited else BURST_S, rest=limited)
-            clock_mhz, _ = self._sensors.read()
-            bursts = [replace(Timing.of(each), clock_mhz=clock_mhz) for each in samples]
+            bursts = map(Timing.of, samples)
             sustained = self._sustained(contenders) if limited else [None] * len(kernels)
             return list(zip(bursts, sustained, strict=True))
 

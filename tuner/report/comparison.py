@@ -13,6 +13,7 @@ from tuner.workload import Gemm
 
 # Two graphs of one kernel differ by up to this much, however tight each one's own samples are.
 LEAST_NOISE = 0.01
+SUPERSEDED = "another schedule has been stored since this report"
 
 
 class Role(StrEnum):

@@ -2,22 +2,26 @@
 
 from dataclasses import dataclass, field, replace
 
-from tuner.database import Failure, Record
+from tuner.database import Failure, Outcome, Record
+from tuner.errors import CudaError
 from tuner.hardware import Gpu
 from tuner.measure.data import Data
 from tuner.measure.floor import is_power_limited
 from tuner.measure.referee import Referee
+from tuner.measure.worker import WorkerError
 from tuner.plan import Kernel
 from tuner.report.baselines.candidate import BaselineUnavailableError
-from tuner.report.comparison import Entry, Role
+from tuner.report.comparison import Entry, Role, Timing
 from tuner.report.pick import CUBLASLT, CUTLASS, Pick
 from tuner.rules.families import describe
 from tuner.workload import Gemm
 
-SEMI_FINALISTS = 4  # of each library, and each a different kernel
+LEADERS = 4  # kernels of each library whose other settings are tried
+SPLITTING_LEADERS = 2
+SEMI_FINALISTS = 3  # of each library, and each a different kernel
 SEMI_FINAL_MARGIN = 1.15
 SEMI_FINAL_S = 0.15
-POWER_LIMITED_SEMI_FINAL_S = 1.8
+POWER_LIMITED_RACER_S = 0.4
 LOADING_PATIENCE = 12  # the first call into a library loads it, and cuBLASLt is half a gigabyte
 
 
@@ -32,15 +36,15 @@ class _Library:
     failures: dict[Pick, Failure] = field(default_factory=dict)
 
     def leaders(self) -> list[Pick]:
-        """The fastest setting of each of the fastest kernels that have not failed."""
+        """The fastest setting of each kernel that has not failed, the fastest kernel first."""
         ranked = sorted(self.times_us.keys() - self.failures.keys(), key=self.times_us.__getitem__)
         by_kernel: dict[str, Pick] = {}
         for pick in ranked:
             by_kernel.setdefault(pick.name, pick)
-        return list(by_kernel.values())[:SEMI_FINALISTS]
+        return list(by_kernel.values())
 
     def semi_finalists(self) -> list[Pick]:
-        leaders = self.leaders()
+        leaders = self.leaders()[:SEMI_FINALISTS]
         return [
             pick for pick in leaders if self.times_us[pick] <= SEMI_FINAL_MARGIN * self.times_us[leaders[0]]
         ]
@@ -49,7 +53,7 @@ class _Library:
         remarks = tuple(f"{each.label} failed: {_cause(failure)}" for each, failure in self.failures.items())
         if pick is None:
             return Entry(absent=self.absent or "none of its candidates passed", remarks=remarks)
-        return Entry(pick.label, tried=len(self.times_us.keys() | self.failures.keys()), remarks=remarks)
+        return Entry(pick.label, tried=len(self.times_us), remarks=remarks)
 
 
 class Contest:
@@ -77,30 +81,35 @@ class Contest:
     def _screen(self, library: _Library) -> _Library:
         if library.absent:
             return library
-        library.picks = [Pick(library.name, name) for name in self._names(library)]
+        names = self._names(library)
+        library.picks = [Pick(library.name, name) for name in names]
         self._measure(library, library.picks)
-        for leader in library.leaders():
+        splitting = [pick for pick in library.leaders() if names[pick.name]]
+        for leader in dict.fromkeys([*library.leaders()[:LEADERS], *splitting[:SPLITTING_LEADERS]]):
             self._measure(
                 library, [leader._replace(variant=name) for name in self._names(library, leader.name)]
             )
         return library
 
-    def _names(self, library: _Library, variants_of: str = "") -> list[str]:
+    def _names(self, library: _Library, variants_of: str = "") -> dict[str, bool]:
         try:
             names = self._referee.ask(
                 self._gemm, Data.EXACT, "names", library.name, variants_of, patience=LOADING_PATIENCE
             )
-        except BaselineUnavailableError as error:
+        except (BaselineUnavailableError, WorkerError) as error:
             library.absent = str(error)
-            return []
+            return {}
         if isinstance(names, Failure):
             library.absent = _cause(names)
-            return []
+            return {}
         return names
 
     def _measure(self, library: _Library, picks: list[Pick]) -> None:
         for pick in picks:
-            result = self._referee.measure(self._gemm, pick)
+            try:
+                result = self._referee.measure(self._gemm, pick)
+            except (BaselineUnavailableError, WorkerError) as error:
+                result = Failure(Outcome.LAUNCH_FAILED, str(error))
             if isinstance(result, Failure):
                 library.failures[pick] = result
             else:
@@ -131,7 +140,9 @@ class Contest:
         """Each library's winner. Choosing it by the final's own samples would flatter it."""
         fields = [library.semi_finalists() for library in libraries]
         racing = [pick for picks in fields if len(picks) > 1 for pick in picks]
-        seconds = POWER_LIMITED_SEMI_FINAL_S if is_power_limited(self._gemm, self._gpu) else SEMI_FINAL_S
+        seconds = (
+            POWER_LIMITED_RACER_S * len(racing) if is_power_limited(self._gemm, self._gpu) else SEMI_FINAL_S
+        )
         results = dict(zip(racing, self._referee.race(self._gemm, racing, seconds), strict=True))
         winners = []
         for library, picks in zip(libraries, fields, strict=True):
@@ -162,18 +173,22 @@ class Contest:
             self._lineup[role] = kernel
 
     def _time_lineup(self) -> None:
-        if not self._lineup:
-            return
-        kernels = list(self._lineup.values())
-        timings = self._referee.ask(self._gemm, Data.POSITIVE, "timings", kernels, patience=2 + len(kernels))
-        for index, role in enumerate(self._lineup):
-            if isinstance(timings, Failure):
-                self._entries[role] = replace(
-                    self._entries[role], absent=f"the timing failed: {_cause(timings)}"
-                )
-            else:
-                burst, sustained = timings[index]
-                self._entries[role] = replace(self._entries[role], burst=burst, sustained=sustained)
+        timings = self._timings()
+        if isinstance(timings, Failure):  # whose fault it was shows only when each runs alone
+            for role, kernel in list(self._lineup.items()):
+                if isinstance(alone := self._referee.race(self._gemm, [kernel], 0)[0], Failure):
+                    del self._lineup[role]
+                    self._enter(role, self._entries[role], None, alone)
+            timings = self._timings()
+        if isinstance(timings, Failure):
+            raise CudaError(f"the timing failed ({_cause(timings)})")
+        for role, (burst, sustained) in zip(self._lineup, timings, strict=True):
+            self._entries[role] = replace(self._entries[role], burst=burst, sustained=sustained)
+
+    def _timings(self) -> list[tuple[Timing, Timing | None]] | Failure:
+        if not (kernels := list(self._lineup.values())):
+            return []
+        return self._referee.ask(self._gemm, Data.POSITIVE, "timings", kernels, patience=2 + len(kernels))
 
 
 def _own_kernels(record: Record) -> dict[Role, Kernel]:

@@ -22,6 +22,10 @@ class Sensors:
             found["driver"] = str(driver)
         if self._card and (limit_mw := _attempt(pynvml.nvmlDeviceGetEnforcedPowerLimit, self._card)):
             found["power limit"] = f"{limit_mw // 1000} W"
+        if self._card and (
+            clock_mhz := _attempt(pynvml.nvmlDeviceGetMaxClockInfo, self._card, pynvml.NVML_CLOCK_SM)
+        ):
+            found["highest clock"] = f"{clock_mhz} MHz"
         return found
 
     def read(self) -> tuple[int | None, int | None]:

@@ -8,7 +8,7 @@ from tuner.measure.contender import Operands
 
 
 class BaselineUnavailableError(TunerError):
-    """A library is missing, or cannot run a workload. The message says why, and how to get what is missing."""
+    """A library is missing, or cannot run a workload. The message says why, and what to install."""
 
 
 @dataclass(frozen=True)
@@ -20,3 +20,4 @@ class Candidate:
     launch: Callable[[Operands], None]
     # The same kernel with other run-time settings. They are tried only if this one is among the fastest.
     variants: Callable[[], "list[Candidate]"] = list
+    splits_k: bool = False  # its best setting may be far from its first, so it is ranked apart as well

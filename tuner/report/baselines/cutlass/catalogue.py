@@ -10,7 +10,7 @@ from tuner.report.baselines.cutlass.kernels import VECTOR_BYTES, Kernel, Matrice
 from tuner.report.baselines.scope import out_of_scope
 from tuner.workload import Gemm, byte_width
 
-SKINNY_M = 64  # up to here a tile of 64 rows, the least that wgmma has, is not filled more than once
+SKINNY_M = 128  # up to here, a swapped problem's narrow tiles can fill the card better
 LEAST_ASYNC_COPY_BYTES = 4  # narrower rows go through registers, in CUTLASS's two-stage main loop
 MOST_LOADS_PER_THREAD = 64  # for one tile of one operand: CUTLASS has no more predicates
 LEAST_K_BYTES = 64  # two mma.sync deep

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 
+from tuner.errors import CudaError
 from tuner.hardware import Gpu
 from tuner.measure.contender import Operands
 from tuner.report.baselines.candidate import BaselineUnavailableError, Candidate
@@ -17,18 +18,28 @@ MOST_WORKSPACE_BYTES = 2**30  # more means partial sums of an output far too lar
 
 
 def candidates(build: CutlassBuild, gemm: Gemm, gpu: Gpu, stream: int) -> list[Candidate]:
-    """One for each kernel that can run the workload, with its other settings as variants."""
+    """One for each kernel that the catalogue has for the workload, with its other settings as variants."""
     if reason := why_none(gemm, gpu):
         raise BaselineUnavailableError(reason)
-    found, causes = [], []
+    found, unusable, causes = [], [], []
     for kernel in kernels_for(gemm, gpu):
         try:
             found.append(_Launcher(kernel, _compiled(build, kernel), gemm, gpu, stream).default())
         except BaselineUnavailableError as error:
             causes.append(f"{kernel.name} {error}")
+            unusable.append(_unusable(kernel.name, str(error)))
     if not found:
         raise BaselineUnavailableError(f"none of CUTLASS's {len(causes)} kernels can run: {causes[0]}")
-    return found
+    return found + unusable
+
+
+def _unusable(name: str, cause: str) -> Candidate:
+    """Fails when it is tried, so that a report names the gap in the catalogue."""
+
+    def launch(_: Operands) -> None:
+        raise CudaError(f"it {cause}")
+
+    return Candidate(name, 0, launch)
 
 
 def _compiled(build: CutlassBuild, kernel: Kernel) -> CompiledKernel:
@@ -54,7 +65,7 @@ class _Launcher:
         candidate = self._candidate(default_settings(self.kernel, self.gemm, self.gpu))
         if candidate is None:
             raise BaselineUnavailableError("refuses these sizes")
-        return replace(candidate, variants=lambda: list(self._variants()))
+        return replace(candidate, variants=lambda: list(self._variants()), splits_k=self.kernel.splits_k)
 
     def _variants(self) -> Iterator[Candidate]:
         return filter(None, map(self._candidate, other_settings(self.kernel, self.gemm, self.gpu)))
