@@ -1,6 +1,7 @@
 """The one stopwatch: CUDA graphs of back-to-back calls, over random operands that rotate past the L2."""
 
 import functools
+import itertools
 import math
 import random
 import statistics
@@ -21,6 +22,7 @@ GRAPH_US = 1000.0  # long enough that the few microseconds between replays do no
 QUICK_REPLAYS = 3
 QUICK_US = 20_000.0
 MIN_BURST_ROUNDS = 8
+GRAPH_COPIES = 3  # two graphs of one short kernel can differ by 1%, which the spread must show
 REST_MULTIPLE = 4
 # On an H200 the clock follows a change of load in steps about 0.1 s apart.
 WARM_UP_S = 0.4
@@ -64,11 +66,15 @@ class Stopwatch:
         With `rest`, the card idles between turns for long enough to stay under its power limit.
         """
         with ExitStack() as owner:
-            graphs = self._graphs(contenders, owner)
-            samples: list[list[float]] = [[] for _ in graphs]
+            count = len(contenders)
+            captured = self._graphs([*contenders] * GRAPH_COPIES, owner)
+            copies = itertools.cycle(
+                captured[first : first + count] for first in range(0, len(captured), count)
+            )
+            samples: list[list[float]] = [[] for _ in contenders]
             shuffler, end = random.Random(0), time.monotonic() + seconds
             while time.monotonic() < end or len(samples[0]) < MIN_BURST_ROUNDS:
-                order = shuffler.sample(range(len(graphs)), len(graphs))
+                graphs, order = next(copies), shuffler.sample(range(count), count)
                 for turns in [[index] for index in order] if rest else [order]:
                     # The first replay finds the stream idle, so its time includes the host's.
                     _, *times = self._device.time_us(
@@ -111,17 +117,14 @@ class Stopwatch:
         return [time_us / graph.calls for time_us in times[math.ceil(SETTLING_SHARE * len(times)) :]]
 
     def _graphs(self, contenders: Sequence[Contender], owner: ExitStack) -> list[_Graph]:
-        """All make as many calls, so that the gap between replays weighs the same on each."""
-        laps = [self._lap(contender, owner) for contender in contenders]
+        """All share their memory and make as many calls, so that the gap between replays weighs the same on each."""
+        workspace_bytes = max(contender.workspace_bytes for contender in contenders)
+        workspace = self._device.allocate(workspace_bytes, owner) if workspace_bytes else 0
+        sets = [Operands(a, b, c, workspace) for a, b, c in self._sets]
+        laps = [[functools.partial(contender.launch, each) for each in sets] for contender in contenders]
         laps_us = [len(lap) * min(self._device.time_us(lap[:2])) for lap in laps]
         count = 1 if self._flush else math.ceil(GRAPH_US / min(laps_us))
         return [
             _Graph(self._device.capture(lap * count, owner), count * len(lap), count * lap_us)
             for lap, lap_us in zip(laps, laps_us, strict=True)
         ]
-
-    def _lap(self, contender: Contender, owner: ExitStack) -> list[Callable[[], None]]:
-        workspace = (
-            self._device.allocate(contender.workspace_bytes, owner) if contender.workspace_bytes else 0
-        )
-        return [functools.partial(contender.launch, Operands(a, b, c, workspace)) for a, b, c in self._sets]
