@@ -117,7 +117,7 @@ class Stopwatch:
         return [time_us / graph.calls for time_us in times[math.ceil(SETTLING_SHARE * len(times)) :]]
 
     def _graphs(self, contenders: Sequence[Contender], owner: ExitStack) -> list[_Graph]:
-        """All share their memory and make as many calls, so that the gap between replays weighs the same on each."""
+        """They share their memory and their number of calls, so that neither favours a contender."""
         workspace_bytes = max(contender.workspace_bytes for contender in contenders)
         workspace = self._device.allocate(workspace_bytes, owner) if workspace_bytes else 0
         sets = [Operands(a, b, c, workspace) for a, b, c in self._sets]
