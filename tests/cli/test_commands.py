@@ -32,7 +32,7 @@ def tuner(*arguments, **where):
 def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("work")
     (folder / "list.csv").write_text("m,n,k,dtype,b_layout\n33,77,111,int8,kn\n64,64,64,float64,kn\n")
-    return folder, tuner("tune", "256x256x256", "list.csv", "--json", cwd=folder)
+    return folder, tuner("tune", "1024x1024x1024", "list.csv", "--json", cwd=folder)
 
 
 def test_without_a_gpu_real_cubins_are_stored_as_predicted(tuned):
@@ -59,7 +59,7 @@ def test_a_target_gets_its_own_architecture(tmp_path, target, rule, arch):
 @pytest.mark.parametrize(
     ("shape", "expected"),
     [
-        (["256x256x256"], ["wgmma.mma_async", "@T.prim_func", "sample_categorical"]),
+        (["1024x1024x1024"], ["wgmma.mma_async", "@T.prim_func", "sample_categorical"]),
         (["33x77x111", "--dtype", "int8"], ["mma.sync.aligned.m16n8k32", "@T.prim_func", "sch.tensorize"]),
     ],
 )
