@@ -71,6 +71,15 @@ def test_a_users_profile_stands_in_for_cutlass(folder):
     assert "float16" in row["cutlass_remarks"]
 
 
+def test_a_profiled_time_is_shown_even_for_a_shape_that_is_not_tuned(folder):
+    (folder / "other.csv").write_text(PROFILE.replace("640,96", "640,48"))
+    done = tuner(
+        "report", "48x640x320", "--b-layout", "nk", "--cutlass-csv", "other.csv", "--csv", cwd=folder
+    )
+    (row,) = rows(done)
+    assert (done.returncode, row["status"], float(row["cutlass_us"]), row["speedup"]) == (1, "missing", 6, "")
+
+
 @pytest.mark.parametrize(
     ("arguments", "status", "message"),
     [

@@ -94,7 +94,8 @@ class Reporter:
         try:
             return self._catalogue.choose([gemm], self._gpu)
         except MissingRecordError as error:
-            return Comparison(gemm, self._gpu, "missing", {Role.TUNER: Entry(absent=str(error))})
+            entries = {Role.TUNER: Entry(absent=str(error))}
+            return self._with_profiled(Comparison(gemm, self._gpu, "missing", entries))
 
     def _contest(
         self, referee: Referee, gemm: Gemm, record: Record, conditions: dict[str, str]
