@@ -90,7 +90,9 @@ def test_a_bad_line_is_named(tmp_path, old, new, cause):
         read_json(path)
 
 
-@pytest.mark.parametrize("data", [None, b"", b"[1]", b"\xff\x00\x81", gzip.compress(b"{}" * 99)[:-9]])
+@pytest.mark.parametrize(
+    "data", [None, b"", b"[1]", b"\xff\x00\x81", gzip.compress(b"{}" * 99, mtime=0)[:-9]]
+)
 def test_a_file_that_is_no_report_is_named(tmp_path, data):
     path = tmp_path / "report.gz"
     if data is not None:
