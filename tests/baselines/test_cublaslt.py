@@ -13,10 +13,10 @@ from tuner.measure.contender import Operands
 from tuner.report.baselines import cublaslt
 from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.baselines.cublaslt import binding, matmul
-from tuner.report.baselines.wheels import wheel_file
+from tuner.toolkit import cuda_file
 from tuner.workload import Gemm
 
-HEADER = wheel_file("include", "cublasLt.h")
+HEADER = cuda_file("include", "cublasLt.h")
 pytestmark = pytest.mark.skipif(HEADER is None, reason="needs the nvidia-cublas wheel")
 
 

@@ -6,7 +6,7 @@ import re
 from typing import Any
 
 from tuner.report.baselines.cublaslt.binding import Algorithm, Constant, call
-from tuner.report.baselines.wheels import wheel_file
+from tuner.toolkit import cuda_file
 
 
 def algorithm_name(algorithm: Algorithm) -> str:
@@ -39,6 +39,6 @@ def _spelling(enumeration: str, value: int) -> str:
 @functools.cache
 def _spellings(enumeration: str) -> dict[int, str]:
     """There are hundreds of tiles, and more with each release, so the wheel's header spells them."""
-    header = wheel_file("include", "cublasLt.h")
+    header = cuda_file("include", "cublasLt.h")
     text = header.read_text(encoding="utf-8", errors="replace") if header else ""
     return {int(value): name for name, value in re.findall(rf"CUBLASLT_{enumeration}_(\w+) = (\d+)", text)}

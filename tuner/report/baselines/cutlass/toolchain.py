@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,6 +11,7 @@ from tuner.cache import cache_path
 from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.baselines.cutlass.kernels import Kernel
 from tuner.report.baselines.cutlass.source import library_source
+from tuner.toolkit import installed_file
 
 CUDA_MAJOR = 13  # the libraries run on the runtime of our own nvidia-cuda-runtime wheel
 
@@ -56,13 +56,12 @@ def find_toolchain(arch: str) -> Toolchain:
 
 
 def _headers() -> Path:
-    for entry in sys.path:
-        folder = Path(entry, "cutlass_library", "source", "include").absolute()
-        if (folder / "cutlass" / "version.h").is_file():
-            return folder
-    raise BaselineUnavailableError(
-        "CUTLASS is missing; install it, in a clone of tuner, with: pip install '.[cutlass]'"
-    )
+    version = installed_file("cutlass_library", "source", "include", "cutlass", "version.h")
+    if version is None:
+        raise BaselineUnavailableError(
+            "CUTLASS is missing; install it, in a clone of tuner, with: pip install '.[cutlass]'"
+        )
+    return version.parents[1]
 
 
 def _cutlass_version(headers: Path) -> str:
