@@ -14,6 +14,7 @@ class Architecture:
     threads: int
     has_wgmma: bool = False  # with it come TMA, clusters and dependent launch
     registers: int = 64 * KIB
+    shared_bytes_per_clock: int = 128
 
     @property
     def shared_bytes(self) -> int:

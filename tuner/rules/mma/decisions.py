@@ -2,14 +2,16 @@
 
 from dataclasses import dataclass, fields
 
-from tuner.plan import Schedule
+from tuner.rules.decisions import RuleDecisions
 
 RULE = "mma"
 WIDEST_ACCESS_BYTES = 16
 
 
 @dataclass(frozen=True)
-class Decisions:
+class Decisions(RuleDecisions):
+    rule = RULE
+
     warps_m: int = 2  # a block's warps along M
     warps_n: int = 2
     warp_m: int = 32  # the rows of one warp's tile
@@ -20,14 +22,6 @@ class Decisions:
     split_k: int = 1  # the most slices that K is cut into
     max_alignment: int = WIDEST_ACCESS_BYTES  # in bytes; 1 assumes only that elements are aligned
     dependent_launch: int = 0
-
-    @staticmethod
-    def of(schedule: Schedule) -> "Decisions":
-        return Decisions(**schedule.as_dict())
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule.of(RULE, vars(self))
 
     @property
     def warps(self) -> int:

@@ -6,7 +6,6 @@ from tuner.rules.family import Footprint
 from tuner.rules.mma.geometry import REGISTER_SETS, Geometry
 
 TENSOR_CORES = 4  # of a multiprocessor; a warp uses one
-SHARED_BYTES_PER_CLOCK = 128
 MMA_SHARE_OF_WGMMA = 0.62  # of the tensor cores' rate, on cards where only wgmma reaches all of it
 OTHER_REGISTERS = 30  # addresses and counters; with fewer, schedules that ptxas spills come out as legal
 
@@ -30,7 +29,9 @@ def step_cycles(geometry: Geometry, gpu: Gpu) -> float:
     if gpu.architecture.has_wgmma:
         rate *= MMA_SHARE_OF_WGMMA
     math_cycles = 2 * geometry.tile_m * geometry.tile_n * geometry.tile_k / rate
-    read_cycles = decisions.warps * decisions.k_steps * _step_bytes(geometry) / SHARED_BYTES_PER_CLOCK
+    read_cycles = (
+        decisions.warps * decisions.k_steps * _step_bytes(geometry) / gpu.architecture.shared_bytes_per_clock
+    )
     return max(math_cycles, read_cycles)
 
 

@@ -15,8 +15,6 @@ from tuner.workload import DTYPE_BITS, Gemm, byte_width
 if TYPE_CHECKING:
     from tvm.s_tir import Trace
 
-SHARED_BYTES_PER_CLOCK = 128
-
 
 class WgmmaFamily:
     name = RULE
@@ -50,7 +48,8 @@ class WgmmaFamily:
         flops = 2 * wgmma.ROWS * d.tile_n * d.tile_k
         operand_bytes = (wgmma.ROWS + d.tile_n) * d.tile_k * layout.a.element_bytes
         cycles = max(
-            flops / gpu.flops_per_clock(DTYPE_BITS[gemm.dtype]), operand_bytes / SHARED_BYTES_PER_CLOCK
+            flops / gpu.flops_per_clock(DTYPE_BITS[gemm.dtype]),
+            operand_bytes / gpu.architecture.shared_bytes_per_clock,
         )
         return Footprint(
             tile_m=d.tile_m,

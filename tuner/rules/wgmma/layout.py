@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from tuner.intrinsics import tma, wgmma
-from tuner.plan import Schedule
+from tuner.rules.decisions import RuleDecisions
 from tuner.workload import Gemm, byte_width
 
 RULE = "wgmma"
@@ -27,7 +27,9 @@ class Store(IntEnum):
 
 
 @dataclass(frozen=True)
-class Decisions:
+class Decisions(RuleDecisions):
+    rule = RULE
+
     tile_m: int  # under 64, the instruction's other rows are neither fetched nor stored
     tile_n: int
     tile_k: int
@@ -43,14 +45,6 @@ class Decisions:
     split_k: int = 1  # clusters that split K, and whose sums a second kernel adds
     residents: int = 1  # persistent blocks on each multiprocessor; 0 for a block to each tile
     store: int = Store.TMA  # partial sums always go by TMA
-
-    @staticmethod
-    def of(schedule: Schedule) -> "Decisions":
-        return Decisions(**schedule.as_dict())
-
-    @property
-    def schedule(self) -> Schedule:
-        return Schedule.of(RULE, vars(self))
 
     @property
     def slices(self) -> int:
