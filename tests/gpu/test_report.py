@@ -21,7 +21,7 @@ def test_cublaslt_passes_the_gate_and_the_comparison_is_stored(jobs, gpu, tmp_pa
     machine = find_machine(None)
     with Database(tmp_path / "records.db", create=True) as database:
         Run(machine, Settings(families_named(None), trials=2), Listener()).tune(GEMMS, database, jobs)
-        reporter = Reporter(database, gpu, None, print)
+        reporter = Reporter(database, database.records(), gpu, None, print)
         comparisons = list(reporter.measure(GEMMS, machine))
         assert [reporter.recall(gemm) for gemm in GEMMS] == comparisons
     for comparison in comparisons:

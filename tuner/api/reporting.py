@@ -25,17 +25,18 @@ _CONDITIONS_TIMEOUT_S = 120
 
 
 class Reporter:
-    """`profiled` holds a user's own CUTLASS figures, which then stand in for ours."""
+    """`records` are the database's. `profiled` holds a user's CUTLASS figures, which stand in for ours."""
 
     def __init__(
         self,
         database: Database,
+        records: Sequence[Record],
         gpu: Gpu,
         profiled: Sequence[ProfilerResult] | None,
         note: Callable[[str], None],
     ) -> None:
         self._database, self._gpu, self._profiled, self._note = database, gpu, profiled, note
-        self._catalogue = Catalogue(database.records(), str(database.path), allow_predicted=True)
+        self._catalogue = Catalogue(records, str(database.path), allow_predicted=True)
         self._cutlass: cutlass.CutlassBuild | None = None
         self._cutlass_absence = "it is not built"
 
@@ -83,7 +84,7 @@ class Reporter:
         if (time_us := record.time_us) is None:
             ours = Entry(describe(record.schedule), absent="predicted, so never timed")
         else:
-            ours = Entry(describe(record.schedule), Timing(time_us, time_us, time_us, 1), another_run=True)
+            ours = Entry(describe(record.schedule), Timing.single(time_us), another_run=True)
         entries = {Role.TUNER: ours} | dict.fromkeys(BASELINES, Entry(absent="no report has run on the card"))
         return self._with_profiled(
             Comparison(gemm, self._gpu, record.status, entries, search=self._search(record))
@@ -145,14 +146,14 @@ class Reporter:
             worker.replace()
 
 
-def card_to_recall(database: Database, machine: Machine, target: str | None) -> Gpu:
+def card_to_recall(records: Sequence[Record], machine: Machine, target: str | None) -> Gpu:
     """With no card to go by, the one with the most measured records."""
     if machine.driver:
         return machine.gpu
-    records = [r for r in best_records(database.records()) if target is None or names_card(target, r.gpu)]
-    cards = [record.gpu for record in records if record.status is Status.MEASURED] or [r.gpu for r in records]
+    served = [r for r in best_records(records) if target is None or names_card(target, r.gpu)]
+    cards = [record.gpu for record in served if record.status is Status.MEASURED] or [r.gpu for r in served]
     return max(dict.fromkeys(cards), key=cards.count, default=machine.gpu)
 
 
-def tuned_workloads(database: Database, gpu: Gpu) -> list[Gemm]:
-    return list(dict.fromkeys(record.gemm for record in database.records() if record.gpu.arch == gpu.arch))
+def tuned_workloads(records: Sequence[Record], gpu: Gpu) -> list[Gemm]:
+    return list(dict.fromkeys(record.gemm for record in records if record.gpu.arch == gpu.arch))

@@ -5,7 +5,7 @@ import shlex
 from collections import Counter
 from typing import Literal
 
-from tuner.api.machine import Machine, find_machine
+from tuner.api.machine import Machine
 from tuner.database import Database, Record, best_records
 from tuner.errors import MissingRecordError
 from tuner.hardware import names_card
@@ -20,9 +20,10 @@ def is_stale(record: Record, machine: Machine) -> bool:
     return record.environment != Machine(record.gpu, driver).environments().get(record.schedule.rule)
 
 
-def best_record(db: str | os.PathLike[str], gemm: Gemm, target: str | None) -> tuple[Record, Counter[str]]:
+def best_record(
+    db: str | os.PathLike[str], gemm: Gemm, machine: Machine, target: str | None
+) -> tuple[Record, Counter[str]]:
     """The record for `target`, else for the card here, else for any; and its trials, counted by outcome."""
-    machine = find_machine(target)
     with Database(db) as database:
         records = best_records(database.records(gemm))
         if target is not None:

@@ -97,11 +97,12 @@ def _compare(
     profiled = None if cutlass_csv is None else read_profiler_csv(cutlass_csv)
     machine = find_machine(target)
     with Database(db) as database:
-        gpu = reporting.card_to_recall(database, machine, target)
-        gemms = gemms or reporting.tuned_workloads(database, gpu)
+        records = database.records()
+        gpu = reporting.card_to_recall(records, machine, target)
+        gemms = gemms or reporting.tuned_workloads(records, gpu)
         if not gemms:
             raise InputError(f"{db} has no record for {gpu.name}; run tune-gemm first")
-        reporter = reporting.Reporter(database, gpu, profiled, output.note)
+        reporter = reporting.Reporter(database, records, gpu, profiled, output.note)
         if not (stored or machine.absence):
             return _measure(reporter, gemms, machine)
         output.note(

@@ -29,8 +29,9 @@ def show(
     from tuner.api import stored
     from tuner.api.machine import find_machine
 
-    record, outcomes = stored.best_record(db, Gemm(*parse_size(size), **columns), target)
-    stale = stored.is_stale(record, find_machine(target))
+    gemm, machine = Gemm(*parse_size(size), **columns), find_machine(target)
+    record, outcomes = stored.best_record(db, gemm, machine, target)
+    stale = stored.is_stale(record, machine)
     forms: dict[Any, bool] = {"cuda": cuda, "tir": tir, "trace": trace}
     if any(forms.values()):
         if stale:

@@ -51,6 +51,10 @@ class Timing:
         low, median, high = statistics.quantiles(samples_us, method="inclusive")
         return Timing(median, low, high, len(samples_us))
 
+    @staticmethod
+    def single(time_us: float) -> "Timing":
+        return Timing(time_us, time_us, time_us, samples=1)
+
     @property
     def spread(self) -> float:
         """The interquartile range, as a share of the median."""

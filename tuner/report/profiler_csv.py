@@ -106,7 +106,7 @@ def entry_for(gemm: Gemm, results: Sequence[ProfilerResult]) -> Entry:
     if not matches:
         return Entry(absent=_why_absent(gemm, same_size, results), another_run=True)
     best = min(matches, key=lambda r: (r.gemm.compute_dtype != gemm.compute_dtype, r.beta != 0, r.time_us))
-    timing = Timing(best.time_us, best.time_us, best.time_us, samples=1)
+    timing = Timing.single(best.time_us)
     return Entry(best.kernel, timing, tried=best.tried, another_run=True, remarks=tuple(_remarks(gemm, best)))
 
 
