@@ -64,6 +64,14 @@ def test_a_function_sees_the_type_of_its_step_in_its_row(read, tmp_path, monkeyp
     assert gemm.formula().dtype == "int32"
 
 
+@pytest.mark.parametrize("formula", ["mul(1e+1,abs(x))", "mul(x,1.e+1)"])
+def test_a_formula_means_the_same_beside_a_function(formula, tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.path", list(sys.path))
+    (path := tmp_path / "doubling.py").write_text(DOUBLING)
+    (gemm,) = read_shapes(["1x2x3"], {"epilogue": with_functions(f"{formula}+{path}:double")}, print)
+    assert gemm == Gemm(1, 2, 3, epilogue=f"{formula}+add(x,x)")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

@@ -1,7 +1,6 @@
 """`module:function` as a step. It runs the user's code, so only the command line may name one."""
 
 import importlib
-import re
 import runpy
 import sys
 from collections.abc import Callable
@@ -10,15 +9,13 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.shapes import Steps
-
-_JOINER = re.compile(r"\+(?![^()]*\))")  # not the sign of an exponent, which stands within a formula
+from tuner.workload import steps
 
 
 def with_functions(text: str) -> str | Steps:
     if ":" not in text:
         return text
-    steps = (step.strip() for step in _JOINER.split(text))
-    return Steps(text, tuple(_function(step) if ":" in step else step for step in steps))
+    return Steps(text, tuple(_function(step) if ":" in step else step for step in steps.split(text)))
 
 
 def _function(step: str) -> Callable[[Any], Any]:

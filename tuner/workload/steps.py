@@ -23,21 +23,31 @@ ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", "swiglu")
 STEPS = (*_TENSOR_STEPS, *ACTIVATIONS)
 
 _TYPED = re.compile(rf"({'|'.join(_TENSOR_STEPS)})\s*\(\s*(\w+)\s*\)")
-_JOINER = re.compile(r"(?<!\d[eE])\+")
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)  # twice the usual, since (1 + tanh u) / 2 is sigmoid 2u
 _GELU_CUBIC = 0.044715
+
+
+def split(text: str) -> list[str]:
+    """The steps as a user wrote them. A plus within brackets, such as an exponent's, joins nothing."""
+    steps, start, depth = [], 0, 0
+    for place, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if character == "+" and depth <= 0:
+            steps.append(text[start:place])
+            start = place + 1
+    return [step.strip() for step in (*steps, text[start:])]
 
 
 def canonical(text: object, column: str, x_dtype: str, added_dtype: str) -> str:
     """`added_dtype` is the type of a bias, an addend or a residual that names none."""
     if text is None or str(text).strip().lower() in ("", "none"):
         return ""
-    steps = _JOINER.split(str(text))
+    steps = split(str(text))
     if len(steps) > MAX_STEPS:
         raise InputError(f"{column} has at most {MAX_STEPS} steps, and this has {len(steps)}")
     spelt = []
     for step in steps:
-        spelt.append(_spelling(step.strip(), column, x_dtype, added_dtype))
+        spelt.append(_spelling(step, column, x_dtype, added_dtype))
         x_dtype = formula_of(spelt[-1], x_dtype, added_dtype).dtype
     return "+".join(step for step in spelt if step != "x")
 
