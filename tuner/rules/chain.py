@@ -20,14 +20,12 @@ _WORKSPACE_ALIGNMENT = 256
 
 
 class WithChains:
-    """A family, and chains besides. One with a true `fuses_chains` also offers schedules of its own.
-
-    `for_any_rows`, if it has that, pairs decisions with values that take matrices at any alignment.
-    """
+    """A family, and chains besides."""
 
     def __init__(self, family: Family) -> None:
         self._family = family
         self.name, self.version = family.name, family.version
+        self.fuses_chains, self.for_any_rows = family.fuses_chains, family.for_any_rows
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         if gemm.chain is None:
@@ -49,9 +47,7 @@ class WithChains:
         if gemm.chain is None or self._refusals_of_links(gemm, gpu):
             return
         # The later ones only where one link's rows rule out all that suits the other.
-        for changes, link in itertools.product(
-            ({}, dict(getattr(self._family, "for_any_rows", ()))), gemm.links
-        ):
+        for changes, link in itertools.product(({}, self.for_any_rows), gemm.links):
             seeds = [seed.but(**changes) for seed in self._family.seeds(link, gpu)]
             if any(not any(self.violations(gemm, seed, gpu)) for seed in seeds):
                 yield from seeds
@@ -88,7 +84,7 @@ class WithChains:
         return self._family.trace(gemm.links[0] if _is_linked(gemm, schedule) else gemm, schedule, gpu)
 
     def _fuses(self, gemm: Gemm, gpu: Gpu) -> bool:
-        return getattr(self._family, "fuses_chains", False) and not any(self._family.refusals(gemm, gpu))
+        return self.fuses_chains and not any(self._family.refusals(gemm, gpu))
 
     def _refusals_of_links(self, gemm: Gemm, gpu: Gpu) -> list[str]:
         return list(dict.fromkeys(each for link in gemm.links for each in self._family.refusals(link, gpu)))

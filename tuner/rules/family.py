@@ -61,6 +61,8 @@ class Family(Protocol):
 
     name: str
     version: int  # raised whenever the same decisions start to yield another kernel
+    fuses_chains: bool  # whether it has schedules of its own for a chain, besides the two products'
+    for_any_rows: Mapping[str, int]  # the decisions that make a seed take matrices at any alignment
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         """Why no schedule of this family runs a workload whose types and layouts the rules support."""

@@ -1,6 +1,6 @@
 """The mma rule as the search and the compiler see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tuner.errors import BuildError
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class MmaFamily:
     name = RULE
     version = 2
+    fuses_chains = False
+    for_any_rows: Mapping[str, int] = {}  # every schedule takes them
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         return legality.refusals(gemm, gpu)

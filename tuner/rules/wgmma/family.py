@@ -1,6 +1,6 @@
 """The wgmma rule as the search and the compiler see it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tuner.hardware import Gpu
@@ -20,7 +20,11 @@ class WgmmaFamily:
     name = RULE
     version = 3
     fuses_chains = True
-    for_any_rows = ("load_a", Load.REPACKED), ("load_b", Load.REPACKED), ("store", Store.ELEMENTS)
+    for_any_rows: Mapping[str, int] = {
+        "load_a": Load.REPACKED,
+        "load_b": Load.REPACKED,
+        "store": Store.ELEMENTS,
+    }
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         return legality.refusals(gemm, gpu)
