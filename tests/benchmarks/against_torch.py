@@ -19,6 +19,7 @@ import torch
 
 import tuner
 from tuner.measure.rotation import Rotation
+from tuner.rules.dense import is_dense_product
 from tuner.runtime.devices import gpu_at
 from tuner.shapes import read_shapes
 from tuner.workload import byte_width
@@ -30,9 +31,9 @@ HEAVY_FLOPS = 7e9
 LONG_TURN_US = 400_000
 
 
-def is_plain(gemm):
-    options = gemm.options().keys() - {"dtype", "b_layout", "constant_b"}
-    return not options and gemm.dtype in ("float16", "bfloat16", "int8")
+def is_torch_mm(gemm):
+    """Whether `torch.mm` or `torch._int_mm` computes it, given nothing but the two matrices."""
+    return is_dense_product(gemm) and "out_dtype" not in gemm.options()
 
 
 def random_pool(byte_count, dtype):
@@ -117,7 +118,7 @@ def main():
     parser.add_argument("--db", default="logs/records.db")
     arguments = parser.parse_args()
     lists = {name: read_shapes([name], {}, lambda _: None) for name in arguments.lists}
-    if others := [gemm for gemms in lists.values() for gemm in gemms if not is_plain(gemm)]:
+    if others := [gemm for gemms in lists.values() for gemm in gemms if not is_torch_mm(gemm)]:
         parser.error(f"{others[0]} is no plain product; `tuner report` compares such workloads")
     kernels = tuner.load(arguments.db)
     context = {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__}

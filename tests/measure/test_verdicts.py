@@ -11,7 +11,7 @@ from tests.measure.host import InNumPy
 from tests.support import reference
 from tuner.database import Outcome
 from tuner.measure import reference as on_device
-from tuner.measure.data import Data, is_plain
+from tuner.measure.data import Data, is_bare_product
 from tuner.workload import byte_width, untunable
 
 
@@ -39,7 +39,7 @@ def test_planted_faults_fail_on_the_data_that_every_candidate_sees(harness, gate
     passing = {name for name, contender in contenders.items() if not gate.check(contender, Data.EXACT)}
     # Sums that must fit 8 bits come from small inputs, and a plain workload's whole numbers fit float16.
     left_to_the_final = {"takes_a_for_signed"} if "int8" in gemm.out_dtype else set()
-    assert passing <= left_to_the_final | ({"rounds_through_float16"} if is_plain(gemm) else set())
+    assert passing <= left_to_the_final | ({"rounds_through_float16"} if is_bare_product(gemm) else set())
     assert all(gate.check(contenders[name], Data.SIGNED) for name in passing)
 
 

@@ -68,7 +68,7 @@ def numbers(gemm: Gemm) -> dict[str, float]:
     return {name: _NUMBERS[index % len(_NUMBERS)] for index, name in enumerate(gemm.numbers)}
 
 
-def is_plain(gemm: Gemm) -> bool:
+def is_bare_product(gemm: Gemm) -> bool:
     """A bare product of 16-bit floats in float32, or of int8 in int32, in any layout and batch."""
     is_bare = not (gemm.a_prologue or gemm.b_prologue or gemm.epilogue or gemm.chain)
     if not is_bare or gemm.b_dtype != gemm.dtype:
@@ -104,7 +104,7 @@ def operand_dtype(gemm: Gemm, dtype: str) -> str:
 def inputs(gemm: Gemm, data: Data) -> tuple[Input, ...]:
     """A, B and then the extras. Timings run on `Data.SIGNED`."""
     extras: dict[str, Source] = {}
-    if is_plain(gemm):
+    if is_bare_product(gemm):
         a = b = distribution(gemm, data)
     elif is_integer(gemm.dtype):
         a, b = _integer_operands(gemm, data, extras)

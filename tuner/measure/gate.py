@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from tuner.database import Failure, Outcome
 from tuner.errors import CudaError
 from tuner.measure.contender import Contender, Operands, is_approximate
-from tuner.measure.data import Data, inputs, is_plain
+from tuner.measure.data import Data, inputs, is_bare_product
 from tuner.measure.harness import Harness, Verdict
 from tuner.measure.reference import Reference
 from tuner.workload import Gemm
@@ -69,7 +69,7 @@ class Gate:
 
     def check(self, contender: Contender, data: Data, runs: int = 1) -> Failure | None:
         """Every run must be right, write nowhere else, and give the same bits. A fault raises CudaError."""
-        approximate = is_approximate(contender) and not is_plain(self._gemm)
+        approximate = is_approximate(contender) and not is_bare_product(self._gemm)
         if approximate != self._approximate:
             self._data, self._approximate = None, approximate
         self.use(data)
@@ -81,7 +81,7 @@ class Gate:
                     return failure
                 if (verdict := self._compare()).misses:
                     return self._wrong(verdict, data)
-                if verdict.doubts and OTHER_POISON not in poisons and not is_plain(self._gemm):
+                if verdict.doubts and OTHER_POISON not in poisons and not is_bare_product(self._gemm):
                     poisons.append(OTHER_POISON)
                 results.add(self._c.checksum() if len(poisons) > 1 else 0)
         if len(results) > 1:

@@ -6,7 +6,7 @@ from dataclasses import astuple
 from typing import NamedTuple
 
 from tuner.measure.contender import Operands
-from tuner.measure.data import Data, is_plain, operand_dtype
+from tuner.measure.data import Data, is_bare_product, operand_dtype
 from tuner.measure.harness import THREADS, Harness, packed
 from tuner.measure.program import Matrix, Step, dense, program
 from tuner.measure.tolerance import Tolerance, chained_tolerance, tolerance
@@ -54,7 +54,7 @@ class Reference:
         a, b = self._a(operands), self._b(operands)
         steps = program(gemm, gemm.formula(), extras, approximate)
         # A plain workload's tolerance covers the rounding of its output.
-        is_rounded = not is_plain(gemm) or allowed == Tolerance()
+        is_rounded = not is_bare_product(gemm) or allowed == Tolerance()
         last = _Target(self.expected, gemm.out_dtype if is_rounded else FLOAT, gemm.out_n)
         if gemm.chain is None:
             self._product(a, b, gemm.n, gemm.k, allowed, steps, last)
@@ -157,7 +157,7 @@ def _sizes(gemm: Gemm) -> dict[str, int]:
     sizes = {
         "expected": 8 * gemm.batch * gemm.m * gemm.out_n,
         "products": plane,
-        "squares": plane * (not is_plain(gemm)),
+        "squares": plane * (not is_bare_product(gemm)),
         "slack": plane * (has_prologue or gemm.chain is not None),
         "operand": 2 * (gemm.a_bytes if gemm.a_prologue else gemm.b_bytes) * has_prologue
         + gemm.k * gemm.n * byte_width(gemm.dtype) * gemm.is_quantised,

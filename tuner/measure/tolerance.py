@@ -3,7 +3,15 @@
 import math
 from dataclasses import dataclass, replace
 
-from tuner.measure.data import Data, Normal, distribution, is_exact, is_one_sided, is_plain, thinned_terms
+from tuner.measure.data import (
+    Data,
+    Normal,
+    distribution,
+    is_bare_product,
+    is_exact,
+    is_one_sided,
+    thinned_terms,
+)
 from tuner.plan import ceil_div
 from tuner.workload import FLOAT8, Gemm, accuracy, is_integer
 from tuner.workload.accuracy import Bound
@@ -42,7 +50,7 @@ class Tolerance:
 
 def tolerance(gemm: Gemm, data: Data, approximate: bool = False) -> Tolerance:
     """Of A·B. `approximate` allows what libraries do, and changes nothing for a plain workload."""
-    if is_plain(gemm):
+    if is_bare_product(gemm):
         return _of_a_plain_output(gemm, data)
     truncates = approximate and gemm.compute_dtype == "tf32"
     may_start_from_an_addend = approximate and bool(gemm.formula().tensors)

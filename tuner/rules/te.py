@@ -7,7 +7,7 @@ from tvm.s_tir.schedule import SBlockRV
 from tuner.errors import InputError
 from tuner.intrinsics.mma import MMA_N, Index
 from tuner.plan import ceil_div
-from tuner.rules.plain import is_plain
+from tuner.rules.dense import is_dense_product
 from tuner.workload import Gemm, is_integer
 
 WORKLOAD = "tuner.workload"  # an attribute of `sums_module`'s function: the workload's key
@@ -17,9 +17,9 @@ _MATMUL_AXES = [tirx.IterVar.DataPar, tirx.IterVar.DataPar, tirx.IterVar.CommRed
 def matmul_module(gemm: Gemm, *, any_m: bool = False) -> IRModule:
     """`main(a, b, c)`, not yet scheduled. With `any_m`, the rows are the variable `m`.
 
-    For any workload but a plain one, this is `sums_module`.
+    For any workload but a dense product, this is `sums_module`.
     """
-    if not is_plain(gemm):
+    if not is_dense_product(gemm):
         return sums_module(gemm, any_m=any_m)
     needs_cast = gemm.out_dtype != gemm.compute_dtype
     a, b, c = _product(gemm, any_m, "product" if needs_cast else "c")

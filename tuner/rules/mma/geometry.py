@@ -4,8 +4,8 @@ import math
 
 from tuner.intrinsics.mma import LANES, MMA_M, MMA_N, PACKED, WarpStep, ldmatrix_for, mmas_for
 from tuner.plan import ceil_div
+from tuner.rules.dense import is_dense_product
 from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
-from tuner.rules.plain import is_plain
 from tuner.workload import DTYPE_BITS, Gemm
 
 ACCUMULATOR_BYTES = 4
@@ -47,7 +47,7 @@ class Geometry:
     @property
     def is_dense(self) -> bool:
         """Whether the kernels are a product and a cast alone, with their pitches compiled in."""
-        return is_plain(self.gemm) and not self.decisions.any_pitch
+        return is_dense_product(self.gemm) and not self.decisions.any_pitch
 
     @property
     def warp_step(self) -> WarpStep:

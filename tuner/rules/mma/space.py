@@ -7,11 +7,11 @@ from dataclasses import replace
 from tuner.hardware import Gpu
 from tuner.intrinsics.mma import LANES, MMA_M, mmas_for
 from tuner.plan import ceil_div
+from tuner.rules.dense import is_dense_product
 from tuner.rules.family import Knobs
 from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
 from tuner.rules.mma.geometry import Geometry
 from tuner.rules.mma.legality import DOMAINS, MAX_THREADS
-from tuner.rules.plain import is_plain
 from tuner.workload import Gemm
 
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
@@ -43,7 +43,7 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
         "max_alignment": (WIDEST_ACCESS_BYTES,),
         "dependent_launch": (0, 1) if gpu.architecture.has_wgmma else (0,),
         "small_instruction": tuple(range(len(mmas_for(gemm)))),
-        "any_pitch": (int(not is_plain(gemm)),),
+        "any_pitch": (int(not is_dense_product(gemm)),),
     }
 
 

@@ -9,5 +9,5 @@ _FREE_COLUMNS = {"dtype", "out_dtype", "b_layout", "constant_b"}
 
 
 @functools.lru_cache(maxsize=256)
-def is_plain(gemm: Gemm) -> bool:
+def is_dense_product(gemm: Gemm) -> bool:
     return gemm.out_dtype in _OUTPUTS.get(gemm.dtype, ()) and gemm.options().keys() <= _FREE_COLUMNS
