@@ -7,6 +7,7 @@ import pytest
 from tests.support.schedules import mma, wgmma
 from tuner.database import Environment, Failure, Outcome, Record, Status
 from tuner.hardware import A100, H100
+from tuner.measure.referee import bytes_needed
 from tuner.plan import Kernel
 from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.comparison import Role, Timing, Verdict, verdict
@@ -145,9 +146,9 @@ def test_cublaslt_can_be_left_out():
     assert [label(each) for each in referee.timed] == ["ours", "ours", "tall swizzled"]
 
 
-def run_fused(referee, plain=None, **columns):
+def run_fused(referee, plain=None, gpu=H100, **columns):
     gemm = replace(GEMM, **columns)
-    return Contest(referee, gemm, H100).run(replace(RECORD, gemm=gemm), "", plain=plain)
+    return Contest(referee, gemm, gpu).run(replace(RECORD, gemm=gemm), "", plain=plain)
 
 
 def test_each_contender_is_checked_and_timed_as_what_it_computes():
@@ -182,6 +183,32 @@ def test_a_fused_kernel_that_fails_the_gate_gives_way_to_a_stand_in_too():
     entry = run_fused(referee, epilogue="relu")[Role.CUBLASLT_TUNED]
     assert entry.stand_in == "without relu"
     assert entry.remarks[0].endswith("none of its candidates passed; default failed: wrong_result: planted")
+
+
+def card_with_room_for(workloads):
+    return replace(H100, memory_bytes=int((workloads + 0.5) * bytes_needed(GEMM, H100)))
+
+
+def test_contenders_whose_operands_do_not_fit_are_left_out_and_the_rest_is_timed():
+    entries = run_fused(referee := FakeReferee(), RECORD, card_with_room_for(1), epilogue="bias")
+    absent = {role: entry.absent for role, entry in entries.items() if entry.timing is None}
+    assert absent.keys() == {Role.CUTLASS, Role.TUNER_PLAIN}
+    assert all("GiB of memory" in reason for reason in absent.values())
+    assert GEMM not in [getattr(each, "gemm", None) for each in referee.checked]
+
+
+def test_contenders_of_one_workload_share_its_room():
+    entries = run_fused(FakeReferee(), RECORD, card_with_room_for(2), epilogue="bias")
+    assert all(entry.timing for entry in entries.values())
+
+
+def test_a_stand_in_takes_room_from_the_next_only_if_it_runs():
+    referee, card = FakeReferee(), card_with_room_for(2)
+    entries = run_fused(referee, gpu=card, epilogue="bias+silu")
+    assert entries[Role.CUBLASLT_TUNED].stand_in == "without silu"
+    assert "GiB of memory" in entries[Role.CUTLASS].absent
+    referee.refused = [replace(GEMM, epilogue="bias")]
+    assert run_fused(referee, gpu=card, epilogue="bias+silu")[Role.CUTLASS].timing
 
 
 def test_cutlass_is_absent_from_what_it_has_no_kernel_for():

@@ -12,7 +12,7 @@ from tuner.api.result import Result
 from tuner.database import Database, Record, Status
 from tuner.errors import CudaError, InputError
 from tuner.jobs import Jobs
-from tuner.measure.referee import bytes_needed
+from tuner.measure.referee import bytes_needed, memory_shortage
 from tuner.measure.worker import WorkerDiedError, WorkerTimeoutError
 from tuner.rules.families import unsupported
 from tuner.rules.family import Family
@@ -21,8 +21,6 @@ from tuner.search.ledger import Ledger
 from tuner.search.shape import ShapeSearch
 from tuner.search.space import Space
 from tuner.workload import Gemm
-
-USABLE_MEMORY_SHARE = 0.95
 
 
 @dataclass(frozen=True)
@@ -81,12 +79,7 @@ class Run:
         gpu = self.machine.gpu
         if reasons := unsupported(gemm, gpu, self.settings.families):
             return "; ".join(reasons)
-        needed = bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved
-        if needed > USABLE_MEMORY_SHARE * gpu.memory_bytes:
-            return (
-                f"needs {needed / 2**30:.0f} GiB of memory, and {gpu.name} has {gpu.memory_bytes / 2**30:.0f}"
-            )
-        return ""
+        return memory_shortage(bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved, gpu)
 
     def _tune_shape(self, gemm: Gemm, database: Database, jobs: Jobs) -> Result:
         space = Space(gemm, self.machine.gpu, self.settings.families)

@@ -16,11 +16,21 @@ from tuner.workload import Gemm
 HANG_S = 5.0
 HANG_FLOORS = 3000  # a candidate is launched about ten times, and a poor one is a hundred times the floor
 FINAL_RUNS = {Data.EXACT: 8, Data.SIGNED: 3, Data.POSITIVE: 1}
+USABLE_MEMORY_SHARE = 0.95
 
 
 def bytes_needed(gemm: Gemm, gpu: Gpu, others: Sequence[Gemm] = ()) -> int:
     """The device memory that checking and timing a workload takes, beside contenders of `others`."""
     return sum(Gate.bytes_needed(each) + Rotation(each, gpu).bytes_needed for each in {gemm, *others})
+
+
+def memory_shortage(needed_bytes: int, gpu: Gpu) -> str:
+    """Why the card cannot hold so much; nothing if it can."""
+    if needed_bytes <= USABLE_MEMORY_SHARE * gpu.memory_bytes:
+        return ""
+    return (
+        f"needs {needed_bytes / 2**30:.0f} GiB of memory, and {gpu.name} has {gpu.memory_bytes / 2**30:.0f}"
+    )
 
 
 class Referee:

@@ -7,9 +7,9 @@ from tuner.errors import CudaError
 from tuner.hardware import Gpu
 from tuner.measure.data import Data
 from tuner.measure.floor import is_power_limited
-from tuner.measure.referee import Referee
+from tuner.measure.referee import Referee, bytes_needed, memory_shortage
 from tuner.plan import Kernel
-from tuner.report.baselines.assignment import for_cublaslt, for_cutlass
+from tuner.report.baselines.assignment import Assignment, for_cublaslt, for_cutlass
 from tuner.report.baselines.cutlass.scope import out_of_scope
 from tuner.report.comparison import Entry, Role, Timing
 from tuner.report.field import Field, cause, nearest_field
@@ -28,17 +28,16 @@ class Contest:
         self._referee, self._gemm, self._gpu = referee, gemm, gpu
         self._entries: dict[Role, Entry] = {}
         self._lineup: dict[Role, _Runner] = {}
+        self._workloads = {gemm}  # whose operands the last timing holds all at once
 
     def run(
         self, record: Record, cutlass_absence: str, cublaslt_absence: str = "", plain: Record | None = None
     ) -> dict[Role, Entry]:
         """A library takes part unless its absence says why not. `plain` is ours with nothing fused."""
-        referee, gemm, cutlass = self._referee, self._gemm, for_cutlass(self._gemm)
+        cutlass = for_cutlass(self._gemm)
         fields = {
-            Role.CUBLASLT_TUNED: nearest_field(referee, CUBLASLT, for_cublaslt(gemm), cublaslt_absence),
-            Role.CUTLASS: nearest_field(
-                referee, CUTLASS, [cutlass], out_of_scope(cutlass.gemm) or cutlass_absence
-            ),
+            Role.CUBLASLT_TUNED: self._field(CUBLASLT, for_cublaslt(self._gemm), cublaslt_absence),
+            Role.CUTLASS: self._field(CUTLASS, [cutlass], out_of_scope(cutlass.gemm) or cutlass_absence),
         }
         self._enter_own(record)
         if plain is not None:
@@ -49,6 +48,19 @@ class Contest:
         self._time_lineup()
         return {role: self._entries[role] for role in Role if role in self._entries}
 
+    def _field(self, library: str, assignments: list[Assignment], absent: str) -> Field:
+        field = nearest_field(self._referee, library, assignments, lambda gemm: absent or self._no_room(gemm))
+        if field.leaders():
+            self._workloads.add(field.gemm)
+        return field
+
+    def _no_room(self, other: Gemm) -> str:
+        """Why its operands do not fit beside those of the contenders so far; nothing if they do."""
+        if other in self._workloads:
+            return ""
+        shortage = memory_shortage(bytes_needed(other, self._gpu, list(self._workloads)), self._gpu)
+        return shortage and f"timing it on operands of its own {shortage}"
+
     def _enter_own(self, record: Record) -> None:
         own = _own_kernels(record)
         failures = self._referee.check(self._gemm, list(own.values()))
@@ -56,6 +68,9 @@ class Contest:
             self._enter(role, Entry(describe(record.schedule)), kernel, failures.get(index))
 
     def _enter_plain(self, record: Record) -> None:
+        if absent := self._no_room(record.gemm):
+            self._enter(Role.TUNER_PLAIN, Entry(describe(record.schedule), absent=absent), None)
+            return
         guest, written, wanted = (
             Guest(record.kernel, record.gemm),
             record.gemm.out_dtype,

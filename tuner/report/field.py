@@ -1,6 +1,6 @@
 """A library's part in a contest: its candidates are screened, and the fastest of them are checked."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tuner.database import Failure, Outcome
 from tuner.measure.data import Data
@@ -10,6 +10,7 @@ from tuner.report.baselines.assignment import Assignment
 from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.comparison import Entry
 from tuner.report.pick import CUBLASLT, Pick
+from tuner.workload import Gemm
 
 LEADERS = 4  # kernels of each library whose other settings are tried
 SPLITTING_LEADERS = 2
@@ -98,10 +99,17 @@ class Field:
                 self._times_us[pick] = result
 
 
-def nearest_field(referee: Referee, library: str, assignments: Sequence[Assignment], absent: str) -> Field:
-    """Of the first assignment on which a candidate passes, or else of the very first."""
-    fields = [Field(library, assignment, absent) for assignment in assignments]
-    for number, field in enumerate([] if absent else fields):
+def nearest_field(
+    referee: Referee, library: str, assignments: Sequence[Assignment], absence: Callable[[Gemm], str]
+) -> Field:
+    """Of the first assignment on which a candidate passes, or else of the very first.
+
+    `absence` says why a workload is not to be tried, if it is not.
+    """
+    fields = [Field(library, assignment, absence(assignment.gemm)) for assignment in assignments]
+    for number, field in enumerate(fields):
+        if field.absent:
+            continue
         field.screen(referee)
         field.check(referee)
         if field.leaders():
