@@ -258,7 +258,9 @@ def test_without_a_card_records_are_predicted_and_never_displace_measured_ones(d
         (Gemm(64, 64, 64, out_dtype="int32"), {}, "out_dtype must be float16 or"),
         (Gemm(1, 1, 2**31 - 1), {"rules": "wgmma"}, "wgmma takes sizes up to"),
         (Gemm(64, 64, 64), {"rules": "wgmma", "machine": Machine(A100, "13.0")}, "needs Hopper"),
+        (Gemm(64, 64, 64), {"rules": "wgmma", "machine": Machine(A100, "13.0")}, "the mma rules would run"),
         (Gemm(200_000, 200_000, 64), {}, "GiB of memory"),
+        (Gemm(200_000, 200_000, 64), {}, "has 76.0 to use: split it"),
     ],
 )
 def test_what_cannot_be_tuned_is_named_and_the_rest_goes_on(db, gemm, options, cause):

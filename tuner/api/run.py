@@ -79,7 +79,8 @@ class Run:
         gpu = self.machine.gpu
         if reasons := unsupported(gemm, gpu, self.settings.families):
             return "; ".join(reasons)
-        return memory_shortage(bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved, gpu)
+        shortage = memory_shortage(bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved, gpu)
+        return shortage and f"{shortage}: split it into smaller products, or use a card with more"
 
     def _tune_shape(self, gemm: Gemm, database: Database, jobs: Jobs) -> Result:
         space = Space(gemm, self.machine.gpu, self.settings.families)

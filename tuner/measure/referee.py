@@ -26,11 +26,10 @@ def bytes_needed(gemm: Gemm, gpu: Gpu, others: Sequence[Gemm] = ()) -> int:
 
 def memory_shortage(needed_bytes: int, gpu: Gpu) -> str:
     """Why the card cannot hold so much; nothing if it can."""
-    if needed_bytes <= USABLE_MEMORY_SHARE * gpu.memory_bytes:
+    needed, usable = needed_bytes / 2**30, USABLE_MEMORY_SHARE * gpu.memory_bytes / 2**30
+    if needed <= usable:
         return ""
-    return (
-        f"needs {needed_bytes / 2**30:.0f} GiB of memory, and {gpu.name} has {gpu.memory_bytes / 2**30:.0f}"
-    )
+    return f"needs {needed:.1f} GiB of memory, and {gpu.name} has {usable:.1f} to use"
 
 
 class Referee:

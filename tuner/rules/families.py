@@ -38,4 +38,8 @@ def unsupported(gemm: Gemm, gpu: Gpu, families: Iterable[Family]) -> list[str]:
     if reasons := list(untunable(gemm)):
         return reasons
     refusals = [list(family.refusals(gemm, gpu)) for family in families]
-    return [reason for refusal in refusals for reason in refusal] if all(refusals) else []
+    if not all(refusals):
+        return []
+    able = [name for name, family in FAMILIES.items() if not any(family.refusals(gemm, gpu))]
+    remedies = [f"the {name} rules would run it" for name in able]
+    return [reason for refusal in refusals for reason in refusal] + remedies

@@ -53,7 +53,7 @@ def refusals(gemm: Gemm, gpu: Gpu) -> Iterator[str]:
     if gemm.batch > MAX_TILES:
         yield f"wgmma takes a batch of up to {MAX_TILES}"
     if not all(possible_loads(gemm)):
-        yield "wgmma needs swiglu's halves of B aligned: make N a multiple of 16, or use the mma rules"
+        yield "wgmma needs swiglu's halves of B aligned: make N a multiple of 16"
 
 
 def violations(gemm: Gemm, d: Decisions, gpu: Gpu) -> Iterator[str]:
