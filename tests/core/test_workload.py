@@ -19,6 +19,7 @@ def test_every_column_but_count_changes_the_key():
         "b_prologue": "relu",
         "chain": 8,
         "fast_math": True,
+        "batch_invariant": True,
     }
     gemms = [Gemm(**{"m": 1, "n": 2, "k": 3, column: value}) for column, value in changes.items()]
     assert set(changes) == set(gemms[0].columns()) - {"count"}

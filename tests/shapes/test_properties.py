@@ -34,6 +34,7 @@ gemms = st.builds(
     b_prologue=st.sampled_from(["", "silu"]),
     chain=st.none() | sizes,
     fast_math=st.booleans(),
+    batch_invariant=st.booleans(),
 )
 lists = st.lists(gemms, min_size=1, max_size=4, unique=True)
 

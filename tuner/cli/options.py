@@ -25,6 +25,15 @@ Sources = Annotated[
         show_default=False,
     ),
 ]
+MRanges = Annotated[
+    str | None,
+    typer.Option(
+        "--m",
+        metavar="1..8192",
+        help="Sizes and ranges of M, with commas between them, in place of each shape's own. "
+        "A shape may then be NxK.",
+    ),
+]
 TARGET_NAMES = ", ".join(TARGETS)
 
 _COLUMN_FLAGS: dict[str, tuple[type, str]] = {
@@ -48,6 +57,7 @@ _COLUMN_FLAGS: dict[str, tuple[type, str]] = {
     "zero_points": (bool, "Packed weights have a zero point beside each scale."),
     "chain": (int, "Multiply the result by a second matrix with this many columns."),
     "fast_math": (bool, "Allow less exact functions, and float8 sums that stay in the tensor cores."),
+    "batch_invariant": (bool, "Allow only kernels under which a row's bits are the same at every M."),
     "constant_b": (bool, "Promise that no kernel still running at the launch writes B, as with weights."),
     "count": (int, "How often the shape is called. Default: 1."),
 }

@@ -27,7 +27,7 @@ _SHAPE_MARKS = {
     "epilogue": "{}",
     "chain": "chain={}",
 }
-_TYPE_MARKS = {"compute_dtype": "sum={}", "fast_math": "fast"}
+_TYPE_MARKS = {"compute_dtype": "sum={}", "fast_math": "fast", "batch_invariant": "invariant"}
 _B_MARKS = {"constant_b": "const", "group_size": "group={}", "zero_points": "zeros"}
 _LONGEST_MARK = 36
 

@@ -13,8 +13,10 @@ def json_lines(database: Database) -> Iterator[str]:
     rows: list[dict[str, Any]] = []
     for trial in database.trials():
         rows.append(_row("trial", trial, outcome=trial.outcome, detail=trial.detail, rules=trial.rules))
-    for record in database.records():
-        rows.append(_row("record", record, status=record.status, trials=record.trials))
+    for record in (*database.records(), *database.safe_records()):
+        rows.append(
+            _row("record", record, status=record.status, trials=record.trials, first_m=record.first_m)
+        )
     # Read after the rows, so that it covers whatever another run has written meanwhile.
     header = {"kind": "header", "format": database.format_version()}
     return (json.dumps(row, separators=(",", ":")) + "\n" for row in (header, *rows))

@@ -35,6 +35,7 @@ class Failure:
 class Status(StrEnum):
     MEASURED = "measured"
     PREDICTED = "predicted"  # compiled, but never run or checked
+    SAFE = "safe"  # checked but not timed: it takes any M at any alignment, where no winner does
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ class Record:
     kernel: Kernel
     time_us: float | None = None  # from the final; None if predicted
     trials: int = 0  # the family's current timed trials, from which it was chosen
+    first_m: int | None = None  # from this M up to its own, a sweep measured it to be the pick
 
     @property
     def rank(self) -> tuple[bool, float]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from tuner.errors import DatabaseError
 
 APPLICATION_ID = int.from_bytes(b"GEMM")
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 BUSY_TIMEOUT_S = 60
 _SMALLEST_PAGE_BYTES = 512
 
@@ -30,7 +30,8 @@ _STATEMENTS = (
     "CREATE INDEX trials_by_workload ON trials (workload, gpu)",
     f"""CREATE TABLE records (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
-        binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL
+        binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL,
+        first_m INTEGER
     )""",
     "CREATE INDEX records_by_workload ON records (workload, gpu)",
     """CREATE TABLE comparisons (
@@ -73,9 +74,11 @@ def format_of(connection: sqlite3.Connection) -> int:
 
 
 def mark_current(connection: sqlite3.Connection, path: Path) -> None:
-    """Call it within a write's transaction. Every format has the same tables, so only the number changes."""
+    """Call it within a write's transaction. It brings an earlier format up to this one."""
     _check_format(connection, path)  # a newer release may have written since the file was opened
-    if format_of(connection) < FORMAT_VERSION:
+    if (version := format_of(connection)) < FORMAT_VERSION:
+        if version < 4:
+            connection.execute("ALTER TABLE records ADD COLUMN first_m INTEGER")
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
 

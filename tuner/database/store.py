@@ -73,13 +73,20 @@ class Database:
             self._connection.execute("DELETE FROM binaries WHERE id NOT IN (SELECT binary FROM records)")
 
     def records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
-        """In the order in which their workloads were first tuned."""
+        """The winners, in the order in which their workloads were first tuned."""
+        return self._records(gemm, gpu, "status != ?")
+
+    def safe_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
+        """Each is stored under the `any_m` of its workloads."""
+        return self._records(gemm and gemm.any_m, gpu, "status = ?")
+
+    def _records(self, gemm: Gemm | None, gpu: Gpu | None, safety: str) -> list[Record]:
         where, values = _filter(gemm, gpu)
         query = f"""SELECT records.*, {_CONTEXT_COLUMNS}, binaries.key AS checksum, cubin
-            FROM records {_CONTEXT_JOINS} JOIN binaries ON binaries.id = binary {where}
+            FROM records {_CONTEXT_JOINS} JOIN binaries ON binaries.id = binary {where} AND {safety}
             ORDER BY workload, records.id"""
         with self._explained():
-            return [self._record(row) for row in self._connection.execute(query, values)]
+            return [self._record(row) for row in self._connection.execute(query, (*values, Status.SAFE))]
 
     def add_comparison(self, gemm: Gemm, gpu: Gpu, data: dict[str, Any]) -> None:
         with self._transaction():
@@ -98,9 +105,8 @@ class Database:
         if (_checksum(cubin), _checksum(row["plan"].encode())) != (row["checksum"], row["plan_checksum"]):
             raise DatabaseError(f"{self.path} is damaged: the kernel for {gemm} fails its checksum")
         kernel = Kernel(cubin, plan_from_json(row["plan"]))
-        return Record(
-            gemm, gpu, schedule, environment, Status(row["status"]), kernel, row["time_us"], row["trials"]
-        )
+        figures = row["time_us"], row["trials"], dict(row).get("first_m")  # earlier formats lack the last
+        return Record(gemm, gpu, schedule, environment, Status(row["status"]), kernel, *figures)
 
     def _insert_record(self, record: Record) -> None:
         cubin, plan = record.kernel.cubin, plan_to_json(record.kernel.plan)
@@ -108,6 +114,7 @@ class Database:
             "status": record.status,
             "time_us": record.time_us,
             "trials": record.trials,
+            "first_m": record.first_m,
             "binary": self._id("binaries", _checksum(cubin), cubin=zlib.compress(cubin)),
             "plan": plan,
             "plan_checksum": _checksum(plan.encode()),

@@ -111,7 +111,9 @@ def entry_for(gemm: Gemm, results: Sequence[ProfilerResult]) -> Entry:
 
 
 def _differences(ours: Gemm, theirs: Gemm) -> list[str]:
-    names = [name for name in COLUMNS if name not in ("compute_dtype", "count", "constant_b")]
+    names = [
+        name for name in COLUMNS if name not in ("compute_dtype", "count", "constant_b", "batch_invariant")
+    ]
     if ours.b_dtype == ours.dtype and theirs.b_dtype == theirs.dtype:
         names.remove("b_dtype")
     return [

@@ -5,7 +5,7 @@ import functools
 from tuner.workload import Gemm
 
 _OUTPUTS = {"float16": ("float16", "float32"), "bfloat16": ("bfloat16", "float32"), "int8": ("int32",)}
-_FREE_COLUMNS = {"dtype", "out_dtype", "b_layout", "constant_b"}
+_FREE_COLUMNS = {"dtype", "out_dtype", "b_layout", "constant_b", "batch_invariant"}
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,12 +23,16 @@ _ACCEPTED = (
 )
 
 
-def read_shapes(sources: Sequence[str], defaults: Mapping[str, object], notify: Notify) -> list[Gemm]:
+def read_shapes(
+    sources: Sequence[str], defaults: Mapping[str, object], notify: Notify, *, any_m: bool = False
+) -> list[Gemm]:
     """The shapes of all sources in first-seen order, with repeats merged into `count`.
 
     A source is `MxNxK`, a built-in list's name, a file's path, or `-` for standard input. `defaults` gives
     columns for the shapes that do not say; a value of None is no default. `notify` hears, once each,
     whatever is assumed or dropped. Bad input raises `InputError`.
+
+    With `any_m`, a source may also be `NxK`, and each shape comes as its `any_m`.
     """
     if not sources:
         raise InputError(f"no shapes were named; {_ACCEPTED}")
@@ -36,7 +40,10 @@ def read_shapes(sources: Sequence[str], defaults: Mapping[str, object], notify: 
         raise InputError("- is given more than once, but standard input can be read only once")
     flags = checked_flags(defaults)
     notify_once = functools.cache(lambda message: notify(message))
-    return _merged(gemm for source in sources for gemm in _read_source(source, flags, notify_once))
+    if any_m:
+        sources = [f"1x{source}" if is_size(f"1x{source}") else source for source in sources]
+    gemms = (gemm for source in sources for gemm in _read_source(source, flags, notify_once))
+    return _merged(gemm.any_m if any_m else gemm for gemm in gemms)
 
 
 def _read_source(source: str, flags: Mapping[str, Any], notify: Notify) -> Iterable[Gemm]:

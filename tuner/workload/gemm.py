@@ -18,7 +18,7 @@ MAX_SIZE = 2**31 - 1
 MAX_COUNT = 2**63 - 1
 COMPUTE_DTYPES = ("float32", "float16", "tf32", "int32", "float64")
 FORMULA_COLUMNS = ("a_prologue", "b_prologue", "epilogue")
-SWITCHES = ("constant_b", "zero_points", "fast_math")
+SWITCHES = ("constant_b", "zero_points", "fast_math", "batch_invariant")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,8 @@ class Gemm:
 
     `constant_b` is a promise that no kernel which may still be running when ours starts writes B, as with
     a model's weights. A kernel may then load B before it waits for its predecessor.
+
+    `batch_invariant` allows only kernels under which a row's bits are the same at every M.
     """
 
     m: int
@@ -56,6 +58,7 @@ class Gemm:
     b_prologue: str = ""
     chain: int | None = None
     fast_math: bool = False
+    batch_invariant: bool = False
 
     def __post_init__(self) -> None:
         clean: dict[str, object] = {
@@ -156,6 +159,11 @@ class Gemm:
         plain = {"b_layout": self.b_layout, "compute_dtype": self.compute_dtype, "out_dtype": self.out_dtype}
         second = Gemm(self.m, self.out_n, self.width, self.dtype, **plain)  # type: ignore[arg-type]
         return replace(self, chain=None, out_dtype=self.dtype), second
+
+    @property
+    def any_m(self) -> "Gemm":
+        """What the workloads that differ only in M have in common."""
+        return self if self.m == 1 else replace(self, m=1)
 
     def options(self) -> dict[str, Any]:
         """The columns that differ from their defaults, apart from the sizes and `count`."""

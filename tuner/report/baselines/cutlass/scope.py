@@ -10,8 +10,8 @@ _TYPES = {
     ("bfloat16", "float32", "float32"),
     ("int8", "int32", "int32"),
 }
-# With these types, the product is the same with or without `constant_b` and `fast_math`.
-_COLUMNS = ("dtype", "compute_dtype", "out_dtype", "b_layout", "constant_b", "fast_math")
+# With these types, the product is the same with or without the three switches.
+_COLUMNS = ("dtype", "compute_dtype", "out_dtype", "b_layout", "constant_b", "fast_math", "batch_invariant")
 
 
 def out_of_scope(gemm: Gemm) -> str | None:

@@ -56,7 +56,9 @@ _SUSPECTS = (
 _MISSPELLING_LIKENESS = 0.8
 # A shape means the same without these, and harmless names such as `constraint` and `fast_path` resemble them.
 _GUESSED_SPELLINGS = [
-    spelling for spelling, column in _COLUMN_BY_SPELLING.items() if column not in ("constant_b", "fast_math")
+    spelling
+    for spelling, column in _COLUMN_BY_SPELLING.items()
+    if column not in ("constant_b", "fast_math", "batch_invariant")
 ]
 
 
