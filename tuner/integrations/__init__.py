@@ -1,0 +1,1 @@
+"""Takes tuned kernels into PyTorch, Relax and C."""
