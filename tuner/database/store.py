@@ -99,6 +99,14 @@ class Database:
             row = self._connection.execute(query, values).fetchone()
             return None if row is None else json.loads(row["data"])
 
+    def latest_comparisons(self) -> dict[tuple[Gemm, str], dict[str, Any]]:
+        """By workload and card's key."""
+        query = f"""SELECT workloads.key, gpus.key, data FROM comparisons {_SUBJECT_JOINS}
+            WHERE comparisons.id IN (SELECT max(id) FROM comparisons GROUP BY workload, gpu)"""
+        with self._explained():
+            rows = self._connection.execute(query)
+            return {(Gemm.from_key(workload), gpu): json.loads(data) for workload, gpu, data in rows}
+
     def _record(self, row: sqlite3.Row) -> Record:
         gemm, gpu, schedule, environment = _context(row)
         cubin = zlib.decompress(row["cubin"])
