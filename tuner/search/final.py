@@ -38,7 +38,7 @@ def hold_final(
 def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: float) -> set[str]:
     """Returns the families that have a winner."""
     results = jobs.final(ledger.gemm, [entrant.kernel for entrant in entrants], seconds).result()
-    _blame_the_card(entrants, results)
+    blame_the_card(results, much_to_lose=len(entrants) > 1 or any(each.time_us for each in entrants))
     timed = []
     for entrant, result in zip(entrants, results, strict=True):
         if isinstance(result, Failure):
@@ -52,13 +52,12 @@ def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: floa
     return set(winners)
 
 
-def _blame_the_card(entrants: list[Record], results: list[float | Failure]) -> None:
+def blame_the_card(results: list[float | Failure], much_to_lose: bool) -> None:
     """Every entrant has run before. If memory is short or none runs now, no trial or record is overruled."""
     failures = [result for result in results if isinstance(result, Failure)]
     stalled = [failure for failure in failures if failure.outcome in _STALLS]
     aborted = [failure for failure in failures if failure.outcome is Outcome.ABORTED]
-    much_to_lose = len(entrants) > 1 or any(entrant.time_us for entrant in entrants)
-    if causes := aborted or (stalled if len(stalled) == len(entrants) and much_to_lose else []):
+    if causes := aborted or (stalled if len(stalled) == len(results) and much_to_lose else []):
         raise CudaError(f"the final did not run ({causes[0].outcome}: {causes[0].detail})")
 
 
