@@ -11,11 +11,12 @@ if TYPE_CHECKING:
     from tuner.api.result import Result
     from tuner.api.tuning import tune
     from tuner.errors import MissingRecordError, TunerError
-    from tuner.runtime import Kernels, PackedWeights, load, pack_weights
+    from tuner.runtime import Explanation, Kernels, PackedWeights, load, pack_weights
     from tuner.workload import Gemm
 
 __version__ = "0.1.0"
 __all__ = [
+    "Explanation",
     "Gemm",
     "Kernels",
     "MissingRecordError",
@@ -28,6 +29,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "Explanation": "tuner.runtime",
     "Gemm": "tuner.workload",
     "Kernels": "tuner.runtime",
     "MissingRecordError": "tuner.errors",
@@ -41,6 +43,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "torch":  # not in `__all__`, whose names all work without PyTorch
+        return importlib.import_module("tuner.torch")
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
     return getattr(importlib.import_module(_HOMES[name]), name)

@@ -224,7 +224,7 @@ def test_wrong_calls_name_their_cause(torch, kernels, db):
         "out must be 256x256": lambda: kernels.matmul(a, b, out=a.new_empty(8, 8)),
         "must not lie within": lambda: kernels.matmul(a, b, out=a),
         "records no gradient": lambda: kernels.matmul(a.clone().requires_grad_(), b),
-        f"tune-gemm 8x256x256 --b-layout nk --db {db}": lambda: kernels.matmul(a[:8], b.T),
+        f"tune-gemm 256x8x256 --b-layout nk --db {db}": lambda: kernels.matmul(a, b[:8].T),
     }
     for message, call in calls.items():
         with pytest.raises(tuner.TunerError, match=message):

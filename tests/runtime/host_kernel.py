@@ -1,6 +1,7 @@
 """A kernel that NumPy runs in the host's memory, knowing only what a launch tells a real one."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,16 +26,16 @@ def _array(address, dtype, shape, strides):
 
 class HostKernel:
     needs_workspace = False
-    ran = None  # the workload of the last launch
+    ran = None  # the workload of the last record that ran
 
     def __init__(self, kernel, device):
         self.gemm, self.guards = Gemm.from_key(kernel.cubin.decode()), kernel.plan.guards
 
     def launch(self, variables, stream, others):
-        gemm, call = self.gemm, variables._asdict() | dict(others)
+        gemm, call = replace(self.gemm, m=variables.m), variables._asdict() | dict(others)
         if refusal := next((guard for guard in self.guards if not evaluate(guard.condition, call)), None):
             return refusal
-        assert [call[name] for name in ("m", "n", "k", "batch")] == [gemm.m, gemm.n, gemm.k, gemm.batch]
+        assert [call[name] for name in ("n", "k", "batch")] == [gemm.n, gemm.k, gemm.batch]
         a = self._matrix(call, "a", gemm.dtype, gemm.m, gemm.k, gemm.a_layout == "km")
         if gemm.is_quantised:
             row_bytes, pitch = (each * DTYPE_BITS[gemm.b_dtype] // 8 for each in (gemm.k, call["b_pitch"]))
@@ -45,7 +46,7 @@ class HostKernel:
         extras = {extra.name: self._extra(call, extra) for extra in gemm.extras}
         result = reference.result(gemm, a, b, extras, numbers)
         self._matrix(call, "c", gemm.out_dtype, gemm.m, gemm.out_n, False)[...] = result
-        HostKernel.ran = gemm
+        HostKernel.ran = self.gemm
         return None
 
     def _matrix(self, call, name, dtype, rows, columns, is_transposed):

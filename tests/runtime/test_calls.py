@@ -104,10 +104,11 @@ def test_a_batch_over_one_b_is_first_read_as_more_rows():
     a, b, as_rows = draw(4, M, K), draw(K, N), replace(PLAIN, m=4 * M)
     same(serving(replace(PLAIN, batch=4), as_rows).matmul(a, b, out=(4, M, N)), product(a, b))
     assert HostKernel.ran == as_rows
+    other = replace(PLAIN, n=N + 1)
     with pytest.raises(tuner.MissingRecordError, match="tune-gemm 24x10x64 --db"):
-        serving(PLAIN).matmul(a, b, out=(4, M, N))
+        serving(other).matmul(a, b, out=(4, M, N))
     with pytest.raises(tuner.MissingRecordError, match="tune-gemm 6x10x64 --batch 4 --db"):
-        serving(PLAIN).matmul(draw(4, M + 1, K)[:, :M], b, out=(4, M, N))
+        serving(other).matmul(draw(4, M + 1, K)[:, :M], b, out=(4, M, N))
 
 
 @pytest.mark.parametrize(("call", "batch"), [("addmm", ()), ("baddbmm", (1,))])

@@ -26,11 +26,10 @@ PLAN = launch_plan(Layout(GEMM, Decisions.of(SCHEDULE)))
 A, B, C = 0x100000, 0x200000, 0x300000
 PRELUDE = f"""
 import json, sys, tuner
-sys.modules["torch"] = None  # TVM's DLPack reader would import it, and it would want a real driver
 from tests.runtime.caller import Tensor
 a, b, c = Tensor({A}, 200, 72), Tensor({B}, 96, 72, view=lambda x: x.T), Tensor({C}, 200, 96)
-kernels = tuner.load(sys.argv[1])
 try:
+    kernels = tuner.load(sys.argv[1])
     CALL
 except tuner.TunerError as error:
     print(json.dumps({{"error": str(error)}}))
@@ -149,8 +148,27 @@ def test_every_operator_and_a_workspace_that_belongs_to_the_call(call):
     assert (first["grid"], first["block"], first["arguments"]) == ([132, 72, 1], [32, 2, 1], [0x7000, 135])
 
 
+def test_a_first_call_leaves_a_graphs_capture_alone(call):
+    plan = Plan((Launch("first", (1, 1, 1), (32, 1, 1), (Scalar("w", Call.workspace, 64),) * 2),), (), 4)
+    events = call(plan=plan, FAKE_CAPTURE="1")
+    assert [next(iter(event)) for event in events] == ["load", "allocate", "launch", "free"]
+
+
+def test_another_m_reaches_the_loaded_kernel(call):
+    events = call(
+        f"[kernels.mm(Tensor({A}, m, 72), b, out=Tensor({C}, m, 96), stream=7) for m in (1, 200, 513)]"
+    )
+    assert sum("load" in event for event in events) == 1
+    assert [event["sizes"] for event in events if event.get("map") == A] == [[72, 1], [72, 200], [72, 513]]
+    assert [event["grid"][0] for event in events if "launch" in event] == [6, 12, 30]
+
+
+def test_explaining_loads_and_launches_nothing(call):
+    assert call("print(kernels.explain(a, b).gemm.m)") == [200]
+
+
 def test_serving_imports_no_compiler_or_model(call):
-    heavy = "{'tvm', 'xgboost', 'pandas', 'tuner.rules', 'tuner.compiler'}"
+    heavy = "{'tvm', 'tvm_ffi', 'xgboost', 'pandas', 'tuner.rules', 'tuner.compiler'}"
     statement = f"kernels.matmul(a, b, out=c, stream=7); print(list({heavy} & set(sys.modules)))"
     assert call(statement)[-1] == []
 
@@ -188,7 +206,7 @@ def test_a_call_that_cannot_be_served_launches_nothing(call, arguments, message)
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"FAKE_CUDA": "12040"}, "runs CUDA 12.4; 13.0 is needed"),
+        ({"FAKE_CUDA": "12040", "statement": "pass"}, "runs CUDA 12.4; 13.0 is needed"),
         ({"FAKE_INIT": "100"}, "no device is detected"),
         ({"FAKE_MAJOR": "7"}, "is sm_70; tuner supports sm_80"),
         ({"FAKE_MAJOR": "8"}, "It has one for NVIDIA H100"),

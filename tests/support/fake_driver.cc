@@ -4,17 +4,24 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <utility>
 
 static thread_local CUcontext current;
+static thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
+static const bool is_quiet = std::getenv("FAKE_QUIET");
 
-#define LOG(...) (std::printf(__VA_ARGS__), std::fflush(stdout), CUDA_SUCCESS)
+#define LOG(...) (is_quiet || (std::printf(__VA_ARGS__), std::fflush(stdout)), CUDA_SUCCESS)
 
 static int setting(const char* name, int otherwise) {
   const char* text = std::getenv(name);
   return text ? std::atoi(text) : otherwise;
 }
 
+// With FAKE_CAPTURE, some thread is capturing a graph.
+static bool breaks_capture() { return setting("FAKE_CAPTURE", 0) && capture_mode != CU_STREAM_CAPTURE_MODE_RELAXED; }
+
 extern "C" {
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) { return std::swap(*mode, capture_mode), CUDA_SUCCESS; }
 CUresult cuInit(unsigned) { return static_cast<CUresult>(setting("FAKE_INIT", 0)); }
 CUresult cuDriverGetVersion(int* version) { return *version = setting("FAKE_CUDA", 13000), CUDA_SUCCESS; }
 CUresult cuGetErrorName(CUresult, const char** name) { return *name = "CUDA_ERROR_FAKE", CUDA_SUCCESS; }
@@ -39,7 +46,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return *contex
 CUresult cuCtxGetCurrent(CUcontext* context) { return *context = current, CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext context) { return current = context, CUDA_SUCCESS; }
 CUresult cuCtxPopCurrent(CUcontext*) { return current = nullptr, CUDA_SUCCESS; }
-CUresult cuModuleLoadData(CUmodule*, const void* image) { return LOG("{\"load\": \"%s\"}\n", (const char*)image); }
+CUresult cuModuleLoadData(CUmodule*, const void* image) {
+  if (breaks_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  return LOG("{\"load\": \"%s\"}\n", (const char*)image);
+}
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
   return *function = (CUfunction)strdup(name), CUDA_SUCCESS;
@@ -48,6 +58,7 @@ CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int bytes) {
   return bytes <= 232448 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 CUresult cuMemAllocAsync(CUdeviceptr* address, size_t bytes, CUstream stream) {
+  if (breaks_capture()) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   return *address = 0x7000, LOG("{\"allocate\": %zu, \"stream\": %zu}\n", bytes, (size_t)stream);
 }
 CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {

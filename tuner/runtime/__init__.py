@@ -1,6 +1,7 @@
 """Loads, chooses and launches kernels. It needs no compiler, XGBoost or NumPy."""
 
+from tuner.runtime.choice import Explanation
 from tuner.runtime.kernels import Kernels, load
 from tuner.runtime.packed import PackedWeights, pack_weights
 
-__all__ = ["Kernels", "PackedWeights", "load", "pack_weights"]
+__all__ = ["Explanation", "Kernels", "PackedWeights", "load", "pack_weights"]

@@ -47,14 +47,24 @@ def driver_version() -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
+def has_driver() -> bool:
+    """Raises CudaError if it is too old. It does not start the driver, so the process may still fork."""
+    try:
+        version = _integer("cuDriverGetVersion")
+    except CudaError:
+        return False
+    if version < OLDEST_CUDA:
+        raise CudaError(
+            f"the NVIDIA driver runs CUDA {driver_version()}; 13.0 is needed (driver 580 or later)"
+        )
+    return True
+
+
 @functools.cache
 def gpu_at(ordinal: int) -> Gpu:
     """Raises CudaError, with the cause, unless our kernels can run on that device."""
     _call("cuInit", 0)
-    if _integer("cuDriverGetVersion") < OLDEST_CUDA:
-        raise CudaError(
-            f"the NVIDIA driver runs CUDA {driver_version()}; 13.0 is needed (driver 580 or later)"
-        )
+    has_driver()
     device = _integer("cuDeviceGet", ordinal)
     name, memory = ctypes.create_string_buffer(256), ctypes.c_size_t()
     _call("cuDeviceGetName", name, len(name), device)

@@ -19,6 +19,7 @@ _MIXABLE = ({"int8", "uint8"}, set(FLOAT8))
 class Options(NamedTuple):
     constant_b: bool
     fast_math: bool
+    batch_invariant: bool
     out_dtype: Any
     compute_dtype: Any
     epilogue: Any = None

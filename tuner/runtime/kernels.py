@@ -1,29 +1,55 @@
 """The calls that users make."""
 
+import contextlib
+import copy
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from tuner.database import DEFAULT_PATH, Database
-from tuner.errors import InputError
+from tuner.database import DEFAULT_PATH
+from tuner.errors import BuildError, InputError
 from tuner.runtime import forms
 from tuner.runtime.catalogue import Catalogue
+from tuner.runtime.choice import Explanation
+from tuner.runtime.devices import has_driver
+from tuner.runtime.native.build import launcher_path
 from tuner.runtime.packed import PackedWeights
 from tuner.runtime.server import Server
+from tuner.runtime.sources import read_served
 from tuner.runtime.views import NUMBERS
+from tuner.workload import Gemm
+
+_CALLS = ("matmul", "mm", "bmm", "addmm", "baddbmm", "linear", "scaled_mm", "chain")
 
 
 class Kernels:
     """The winners of a database, ready to launch. `tuner.load` makes one.
 
-    Each call runs the kernel that was tuned for its sizes, types, layouts and steps. PyTorch tensors get
-    PyTorch's allocator and current stream. Other DLPack tensors need `out` and a CUDA `stream`'s handle.
+    Each call runs a kernel that was tuned for its N, K, types, layouts and steps, at any M. PyTorch
+    tensors get PyTorch's allocator and current stream. Other DLPack tensors need `out` and a CUDA `stream`.
 
     `constant_b` promises that no kernel which may still be running when this one starts writes the weights.
+    `batch_invariant` asks for the records under which a row has the same bits at every M.
     """
 
     def __init__(self, catalogue: Catalogue) -> None:
         self._server = Server(catalogue)
+        self._call: Callable[..., Any] = self._server.call
+
+    def explain(self, *arguments: Any, **options: Any) -> Explanation:
+        """The record that a call would use. It loads and launches nothing, and raises as the call would.
+
+        Give a call's name and arguments, as in `explain("linear", x, w, bias)`, or just those of `matmul`.
+        Or give a `Gemm`, and perhaps a `device`. Without a GPU, the card with the most records is assumed.
+        """
+        if arguments and isinstance(arguments[0], Gemm):
+            return self._server.explain_workload(*arguments, **options)
+        name, *rest = arguments if arguments and isinstance(arguments[0], str) else ("matmul", *arguments)
+        if name not in _CALLS:
+            raise InputError(f"there is no call {name!r}; the calls are {', '.join(_CALLS)}")
+        explaining = copy.copy(self)
+        explaining._call = self._server.explain_call
+        return getattr(explaining, name)(*rest, **options)
 
     def matmul(
         self,
@@ -40,6 +66,7 @@ class Kernels:
         operands: Mapping[str, Any] | None = None,
         compute_dtype: Any = None,
         fast_math: bool = False,
+        batch_invariant: bool = False,
     ) -> Any:
         """a[..., m, k] · b[..., k, n]. Pass a weight that is stored [n, k] as `weight.T`.
 
@@ -48,8 +75,17 @@ class Kernels:
         given = _factors("a", a, "b", b)
         if operands is not None:
             given |= _named(operands)
-        options = constant_b, fast_math, out_dtype, compute_dtype, epilogue, a_prologue, b_prologue
-        return self._server.call(forms.matmul, given, out, stream, options)
+        options = (
+            constant_b,
+            fast_math,
+            batch_invariant,
+            out_dtype,
+            compute_dtype,
+            epilogue,
+            a_prologue,
+            b_prologue,
+        )
+        return self._call(forms.matmul, given, out, stream, options)
 
     def mm(
         self,
@@ -61,10 +97,11 @@ class Kernels:
         stream: int | None = None,
         constant_b: bool = False,
         compute_dtype: Any = None,
+        batch_invariant: bool = False,
     ) -> Any:
         """a[m, k] · b[k, n]."""
-        options = constant_b, False, out_dtype, compute_dtype
-        return self._server.call(forms.mm, _factors("a", a, "b", b), out, stream, options)
+        options = constant_b, False, batch_invariant, out_dtype, compute_dtype
+        return self._call(forms.mm, _factors("a", a, "b", b), out, stream, options)
 
     def bmm(
         self,
@@ -76,10 +113,11 @@ class Kernels:
         stream: int | None = None,
         constant_b: bool = False,
         compute_dtype: Any = None,
+        batch_invariant: bool = False,
     ) -> Any:
         """a[batch, m, k] · b[batch, k, n]."""
-        options = constant_b, False, out_dtype, compute_dtype
-        return self._server.call(forms.bmm, _factors("a", a, "b", b), out, stream, options)
+        options = constant_b, False, batch_invariant, out_dtype, compute_dtype
+        return self._call(forms.bmm, _factors("a", a, "b", b), out, stream, options)
 
     def addmm(
         self,
@@ -94,11 +132,12 @@ class Kernels:
         stream: int | None = None,
         constant_b: bool = False,
         compute_dtype: Any = None,
+        batch_invariant: bool = False,
     ) -> Any:
         """beta·c + alpha·(a · b). `c` is broadcast, may be `out`, and is not read if `beta` is 0."""
         given = _factors("a", a, "b", b) | _addend(c, alpha, beta)
-        options = constant_b, False, out_dtype, compute_dtype
-        return self._server.call(forms.addmm, given, out, stream, options)
+        options = constant_b, False, batch_invariant, out_dtype, compute_dtype
+        return self._call(forms.addmm, given, out, stream, options)
 
     def baddbmm(
         self,
@@ -113,11 +152,12 @@ class Kernels:
         stream: int | None = None,
         constant_b: bool = False,
         compute_dtype: Any = None,
+        batch_invariant: bool = False,
     ) -> Any:
         """As `addmm`, for a[batch, m, k] and b[batch, k, n]."""
         given = _factors("a", a, "b", b) | _addend(c, alpha, beta)
-        options = constant_b, False, out_dtype, compute_dtype
-        return self._server.call(forms.baddbmm, given, out, stream, options)
+        options = constant_b, False, batch_invariant, out_dtype, compute_dtype
+        return self._call(forms.baddbmm, given, out, stream, options)
 
     def linear(
         self,
@@ -132,13 +172,14 @@ class Kernels:
         constant_b: bool = False,
         compute_dtype: Any = None,
         fast_math: bool = False,
+        batch_invariant: bool = False,
     ) -> Any:
         """activation(x[..., k] · weight[n, k]ᵀ + bias[n]). The weight may come from `tuner.pack_weights`."""
         given = _factors("x", x, "weight", weight)
         if bias is not None:
             given["bias"] = bias
-        options = constant_b, fast_math, out_dtype, compute_dtype, activation
-        return self._server.call(forms.linear, given, out, stream, options)
+        options = constant_b, fast_math, batch_invariant, out_dtype, compute_dtype, activation
+        return self._call(forms.linear, given, out, stream, options)
 
     def scaled_mm(
         self,
@@ -153,6 +194,7 @@ class Kernels:
         stream: int | None = None,
         constant_b: bool = False,
         fast_math: bool = False,
+        batch_invariant: bool = False,
     ) -> Any:
         """(a · b) × scale_a × scale_b + bias. A scale is one value, or one for each row of a or column of b.
 
@@ -161,9 +203,8 @@ class Kernels:
         given = _factors("a", a, "b", b) | {"scale_a": scale_a, "scale_b": scale_b}
         if bias is not None:
             given["bias"] = bias
-        return self._server.call(
-            forms.scaled_mm, given, out, stream, (constant_b, fast_math, out_dtype, None)
-        )
+        options = constant_b, fast_math, batch_invariant, out_dtype, None
+        return self._call(forms.scaled_mm, given, out, stream, options)
 
     def chain(
         self,
@@ -181,22 +222,35 @@ class Kernels:
         constant_b: bool = False,
         compute_dtype: Any = None,
         fast_math: bool = False,
+        batch_invariant: bool = False,
     ) -> Any:
         """epilogue(a[..., k] · b) · c, with the epilogue's result rounded to a's type. Store c as b is."""
         given = _factors("a", a, "b", b) | {"c": c}
         if operands is not None:
             given |= _named(operands)
-        options = constant_b, fast_math, out_dtype, compute_dtype, epilogue, a_prologue, b_prologue
-        return self._server.call(forms.chain, given, out, stream, options)
+        options = (
+            constant_b,
+            fast_math,
+            batch_invariant,
+            out_dtype,
+            compute_dtype,
+            epilogue,
+            a_prologue,
+            b_prologue,
+        )
+        return self._call(forms.chain, given, out, stream, options)
 
 
 def load(db: str | os.PathLike[str] = DEFAULT_PATH, allow_predicted: bool = False) -> Kernels:
-    """Reads a database's winners. Calling them runs its native code, so load only what you trust.
+    """Reads the winners of a database or a bundle. Calls run its native code, so load only what you trust.
 
     A predicted record has never been run or checked, and is served only with `allow_predicted`.
     """
-    with Database(db) as database:
-        return Kernels(Catalogue(database.records(), os.fspath(db), allow_predicted))
+    records, safe, slower = read_served(db)
+    if has_driver():
+        with contextlib.suppress(BuildError):  # the first call names it, and `explain` needs no launcher
+            launcher_path()  # in a checkout this compiles, which no call may do
+    return Kernels(Catalogue(records, os.fspath(db), allow_predicted, safe, slower))
 
 
 def _factors(a_name: str, a: Any, b_name: str, b: Any) -> dict[str, Any]:

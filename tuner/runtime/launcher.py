@@ -66,10 +66,18 @@ class LoadedKernel:
         refusal = _checked(_library().tuner_launch(self._handle, self._packed(variables, others), stream))
         return self.plan.guards[refusal - 1] if refusal else None
 
+    @property
+    def handle(self) -> int:
+        return self._handle.value or 0
+
+    def in_order(self, variables: Variables, others: Mapping[str, int]) -> tuple[int, ...]:
+        """As the launcher reads them."""
+        return (*variables, *map(others.__getitem__, self._others))
+
     def unload(self) -> None:
         _checked(_library().tuner_unload(self._handle))
 
     def _packed(self, variables: Variables, others: Mapping[str, int]) -> ctypes.Array[ctypes.c_char]:
         buffer = self._buffer_type()
-        self._layout.pack_into(buffer, 0, *variables, *map(others.__getitem__, self._others))
+        self._layout.pack_into(buffer, 0, *self.in_order(variables, others))
         return buffer

@@ -1,12 +1,14 @@
 """A call that has found its record."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from tuner.errors import InputError
 from tuner.hardware import Gpu
 from tuner.runtime import torch_tensors
-from tuner.runtime.binding import Binding, copy_name
+from tuner.runtime.binding import Binding, copy_name, padded_pitch
+from tuner.runtime.choice import Choice
 from tuner.runtime.copies import as_stored
 from tuner.runtime.forms import OUT
 from tuner.runtime.launcher import LoadedKernel
@@ -28,32 +30,27 @@ class _Hazard(NamedTuple):
 class Product:
     """`load(serial)` gives the record's kernel. A serial one starts only once all before it has ended."""
 
-    def __init__(
-        self, reading: Reading, views: Views, gpu: Gpu, load: Callable[[bool], LoadedKernel]
-    ) -> None:
-        self.reading, self._load, self._kernel = reading, load, load(False)
-        gemm, matrices = reading.gemm, reading.matrices
-        self._device = matrices[A].view.device
-        self._unfit = [role for role, matrix in matrices.items() if matrix.strides is None]
-        self._direct = None if self._unfit else Binding(reading, (), gpu.multiprocessors)
-        attempts = [self._unfit, list(matrices)] if self._unfit else [list(matrices)]
-        self._with_copies = [Binding(reading, roles, gpu.multiprocessors) for roles in attempts]
-        of_b = (tensor.name for tensor in gemm.formula("b_prologue").tensors)
-        self._loaded_early = {B, CHAINED, packing.SCALES, packing.ZEROS, *of_b} if gemm.constant_b else set()
-        self._hazards = list(_hazards(reading, views)) if OUT in views else []
+    def __init__(self, choice: Choice, views: Views, gpu: Gpu, load: Callable[[bool], LoadedKernel]) -> None:
+        self.reading, self._pads_a, self._multiprocessors = choice.reading, choice.pads_a, gpu.multiprocessors
+        self._load, self.kernel = load, load(False)
+        self.device = self.reading.matrices[A].view.device
+        self._unfit = [role for role, matrix in self.reading.matrices.items() if matrix.strides is None]
+        self.direct = None if self._unfit else Binding(self.reading, (), gpu.multiprocessors)
+        self.hazards = list(_hazards(self.reading, views)) if OUT in views else []
 
     def run_foreign(self, values: dict[str, int], stream: int) -> None:
         if shared := self._shared_with_out(values):
             raise InputError(f"out lies within the memory that {shared} spans, and is not that very matrix")
-        need = self._direct.launch(self._kernel, values, stream, None) if self._direct else self._need()
-        if need is not None:
+        assert self.direct is not None  # or the record would not have been chosen
+        if (need := self.direct.launch(self.kernel, values, stream, None)) is not None:
             raise InputError(f"the tuned kernel needs {need}; pass contiguous, aligned copies")
 
-    def run(self, given: Mapping[str, Any], values: dict[str, int], out: Any, like: Any) -> None:
-        stream = torch_tensors.current_stream(self._device)
-        is_shared = bool(self._hazards and self._shared_with_out(values))
-        if self._direct and not is_shared and self._direct.launch(self._kernel, values, stream, like) is None:
-            return
+    def run(self, given: Mapping[str, Any], values: dict[str, int], out: Any, like: Any) -> bool:
+        """Returns whether the kernel took the tensors as they lie."""
+        stream = torch_tensors.current_stream(self.device)
+        is_shared = bool(self.hazards and self._shared_with_out(values))
+        if self.direct and not is_shared and self.direct.launch(self.kernel, values, stream, like) is None:
+            return True
         # The slow, safe way: copies of what no kernel takes, and then of all that is not dense and aligned.
         for binding in self._with_copies[-1:] if is_shared else self._with_copies:
             copies = {role: self._dense(role, given, like) for role in binding.copied if role != C}
@@ -64,11 +61,24 @@ class Product:
             if need is None:
                 if copies.get(C, out) is not out:
                     out.copy_(copies[C])
-                return
+                return False
         raise InputError(f"the tuned kernel needs {need}")
 
+    @functools.cached_property
+    def _with_copies(self) -> list[Binding]:
+        attempts = filter(None, (self._unfit, list(self.reading.matrices)))
+        return [Binding(self.reading, roles, self._multiprocessors, self._pads_a) for roles in attempts]
+
+    @functools.cached_property
+    def _loaded_early(self) -> set[str]:
+        of_b = (tensor.name for tensor in self.reading.gemm.formula("b_prologue").tensors)
+        return {B, CHAINED, packing.SCALES, packing.ZEROS, *of_b} if self.reading.gemm.constant_b else set()
+
     def _dense(self, role: str, given: Mapping[str, Any], like: Any) -> Any:
-        return torch_tensors.dense(as_stored(self.reading.matrices[role], given, like))
+        stored = as_stored(self.reading.matrices[role], given, like)
+        if role == A and self._pads_a:
+            return torch_tensors.padded(stored, padded_pitch(self.reading.m))
+        return torch_tensors.dense(stored)
 
     def _kernel_behind(self, copies: Mapping[str, Any], values: Mapping[str, int]) -> LoadedKernel:
         """The promise of a constant B does not cover our copy, which a kernel just before ours writes."""
@@ -78,20 +88,13 @@ class Product:
     def _shared_with_out(self, values: Mapping[str, int]) -> str | None:
         """The name of an extra that the kernel might overwrite before it has read it."""
         shared = None
-        for name, low, high, may_be_out, is_a_or_b in self._hazards:
+        for name, low, high, may_be_out, is_a_or_b in self.hazards:
             offset = values[name] - values[OUT]
             if low < offset < high and (offset or not may_be_out):
                 if is_a_or_b:
                     raise InputError(f"out must not lie within the memory that {name} spans")
                 shared = name
         return shared
-
-    def _need(self) -> str:
-        matrix = self.reading.matrices[role := self._unfit[0]]
-        names = " times ".join(matrix.sources)
-        if role in (A, B, C, CHAINED):
-            return f"the rows of each matrix contiguous and evenly spaced, unlike those of {names}"
-        return f"{names} as one {matrix.view.dtype} tensor, with even strides that are not negative"
 
 
 def _hazards(reading: Reading, views: Views) -> Iterator[_Hazard]:

@@ -1,24 +1,28 @@
 """The workloads that a call can be read as, and where each finds its tensors."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from tuner.errors import InputError
+from tuner.runtime.dlpack import dense_strides
 from tuner.runtime.forms import OUT, Argument, Request, Spelling, operand_name
 from tuner.runtime.matrix import Matrix, matrix_of
 from tuner.runtime.views import Number, View, sizes_text, tensor_view
 from tuner.workload import CHAINED, HALVES, Gemm, packing
 from tuner.workload.formula import FLOAT, Tensor
+from tuner.workload.gemm import MAX_SIZE
 
 A, B, C = "<a>", "<b>", "<c>"  # no extra can be called so
+_known_gemm: Any = functools.lru_cache(maxsize=4096)(Gemm)
 
 
-@dataclass(frozen=True)
-class Reading:
-    gemm: Gemm  # with 1 for a size that is 0
+class Reading(NamedTuple):
+    gemm: Gemm  # at any M, and with 1 for a size that is 0
+    m: int
     matrices: Mapping[str, Matrix]  # A, B, C and the workload's extras
     numbers: Mapping[str, str]  # the argument behind each of the workload's. One that has none is 1
     distance: tuple[int, bool]  # the spelling's number, and whether it is a batch, which reads B again
@@ -28,8 +32,15 @@ class Reading:
         return self.matrices[C].view.shape
 
     @property
-    def rank(self) -> tuple[int, tuple[int, bool]]:
-        """Records of the lowest are preferred. A chained matrix simply follows B."""
+    def rank(self) -> tuple[Any, ...]:
+        """Records of the lowest are preferred. A chained matrix simply follows B.
+
+        Batch invariance needs the same order at every M. One row fits both layouts and has a single scale,
+        so the readings that more rows keep come first there, whatever they copy.
+        """
+        if (gemm := self.gemm).batch_invariant:
+            is_by_row = any(tensor.by_row for tensor in gemm.tensors)
+            return gemm.a_layout != "mk", not is_by_row, self.distance, gemm.b_layout, gemm.group_size or 0
         copies = sum(each.strides is None for role, each in self.matrices.items() if role != CHAINED)
         return copies, self.distance
 
@@ -71,7 +82,9 @@ def _sizes(request: Request) -> list[_Sizes]:
 def _readings(
     request: Request, spelling: Spelling, sizes: _Sizes, distance: tuple[int, bool]
 ) -> Iterator[Reading]:
-    gemm = _workload(request, spelling, sizes)
+    gemm, m = _workload(request, spelling, sizes), math.prod(sizes.rows) or 1
+    if m > MAX_SIZE:
+        raise InputError(f"m must be from 1 to {MAX_SIZE}, not {m}")
     if gemm.is_gated and sizes.n % 2:
         raise InputError(f"swiglu needs an even N, the gate's columns and then the up's, not {sizes.n}")
     width = sizes.n // 2 if gemm.is_gated else sizes.n
@@ -86,15 +99,22 @@ def _readings(
         if request.chained is not None:
             chained = matrix_of(*request.chained, is_transposed=b_layout == "nk")
             matrices[CHAINED] = chained.with_contiguous_rows()
-        laid_out = replace(gemm, a_layout=a_layout, b_layout=b_layout, group_size=group_size)
-        yield Reading(laid_out, matrices, numbers, distance)
+        yield Reading(_laid_out(gemm, a_layout, b_layout, group_size), m, matrices, numbers, distance)
+
+
+@functools.lru_cache(maxsize=4096)
+def _laid_out(gemm: Gemm, a_layout: str, b_layout: str, group_size: int | None) -> Gemm:
+    return replace(gemm, a_layout=a_layout, b_layout=b_layout, group_size=group_size)
 
 
 def _workload(request: Request, spelling: Spelling, sizes: _Sizes) -> Gemm:
     options, scales = request.options, request.packed.get(packing.SCALES)
     groups = 1 if scales is None else scales.view.shape[0]
-    return Gemm(
-        math.prod(sizes.rows) or 1,
+    formulas = options.a_prologue, options.b_prologue, spelling.epilogue
+    # A function is read anew, since the variables that it uses may have changed.
+    make = _known_gemm if all(isinstance(each, str | None) for each in formulas) else Gemm
+    return make(
+        1,
         sizes.n or 1,
         sizes.k or 1,
         request.a.view.dtype,
@@ -110,6 +130,7 @@ def _workload(request: Request, spelling: Spelling, sizes: _Sizes) -> Gemm:
         chain=None if request.chained is None else request.chained.view.shape[1] or 1,
         constant_b=options.constant_b,
         fast_math=options.fast_math,
+        batch_invariant=options.batch_invariant,
     )
 
 
@@ -142,8 +163,7 @@ def _output(request: Request, sizes: _Sizes, width: int) -> Matrix:
         )
     shape = (*sizes.batch, *sizes.rows, width if chained is None else chained.view.shape[1])
     if OUT not in request.views:
-        strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
-        view = View(shape, strides, request.out_dtype, request.a.view.device)
+        view = View(shape, dense_strides(shape), request.out_dtype, request.a.view.device)
     elif (view := tensor_view(request.views, OUT)).shape != shape:
         raise InputError(f"out must be {sizes_text(shape)}, and is {sizes_text(view.shape)}")
     elif all(shape) and any(

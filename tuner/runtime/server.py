@@ -1,23 +1,32 @@
 """Takes a call from its arguments to its launch. The work is done once for what a call shows."""
 
-import itertools
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuner.database import Record
-from tuner.errors import InputError
-from tuner.runtime import torch_tensors
+from tuner.errors import CudaError, InputError
+from tuner.hardware import H100, Gpu
+from tuner.runtime import shortcuts, torch_tensors
 from tuner.runtime.catalogue import Catalogue
+from tuner.runtime.choice import (
+    Choice,
+    Explanation,
+    choose_for_copies,
+    choose_in_place,
+    explanation_of,
+    offer_for,
+)
 from tuner.runtime.devices import gpu_at
 from tuner.runtime.empty import EmptyProduct, is_empty
 from tuner.runtime.forms import OUT, Form, Options, Request
 from tuner.runtime.launcher import LoadedKernel
 from tuner.runtime.product import Product
 from tuner.runtime.readings import Reading, readings_of
-from tuner.runtime.views import View, look_at_foreign, view_of
-from tuner.workload import Gemm, check_switch
+from tuner.runtime.views import NUMBERS, View, look_at_foreign, view_of
+from tuner.workload import DTYPE_BITS, Gemm, check_switch
 
-MAX_REMEMBERED = 16384  # calls; strides that never repeat must not fill the memory
+# Calls, since strides that never repeat must not fill the memory. A shortcut is far smaller than the rest.
+MAX_REMEMBERED, MAX_SHORTCUTS = 16384, 131072
+_SWITCHES = Options._fields[:3]
 
 
 class _Prepared(NamedTuple):
@@ -27,34 +36,68 @@ class _Prepared(NamedTuple):
     out_dtype: Any
 
 
+class _Read(NamedTuple):
+    request: Request
+    readings: list[Reading]
+    is_torch: bool
+
+
 class Server:
+    """In a call, `given` has the tensors and numbers by name, and `options` the fields of `Options`."""
+
     def __init__(self, catalogue: Catalogue) -> None:
         self._catalogue = catalogue
         self._prepared: dict[tuple[object, ...], _Prepared] = {}
-        self._loaded: dict[tuple[Gemm, int, bool], LoadedKernel] = {}  # by workload, device and `serial`
+        self._shortcuts: dict[tuple[object, ...], shortcuts.Shortcut] = {}
+        self._glance: shortcuts.Glance = shortcuts.no_glance
+        self._loaded: dict[
+            tuple[int, int, bool], LoadedKernel
+        ] = {}  # by the record's id, device and `serial`
 
     def call(
         self, form: Form, given: dict[str, Any], out: Any, stream: int | None, options: tuple[Any, ...]
     ) -> Any:
-        """`given` has the tensors and numbers by name, and `options` the fields of `Options`."""
-        check_switch("constant_b", options[0])
-        check_switch("fast_math", options[1])
         if out is not None:
             given[OUT] = out
-        key, values, wants_gradient = _look(form, given, options)
+        if stream is None and type(options[0]) is type(options[1]) is type(options[2]) is bool:
+            try:
+                shortcut = self._shortcuts.get((form, options, self._glance(given)))
+            except TypeError:  # an option that cannot be hashed, which the long way names
+                shortcut = None
+            if shortcut is not None and (result := shortcut(given, out)) is not None:
+                return result
+        return self._the_long_way(form, given, out, stream, options)
+
+    def explain_call(
+        self, form: Form, given: dict[str, Any], out: Any, stream: int | None, options: tuple[Any, ...]
+    ) -> Explanation:
+        if out is not None:
+            given[OUT] = out
+        _, values, _ = _look(form, given, stream, options)
+        read = _read(form, given, values, stream, options)
+        if is_empty(read.readings[0]):
+            raise InputError("a product with a size of 0 uses no record")
+        gpu = gpu_at(read.request.a.view.device)
+        return explanation_of(self._catalogue, self._choose(read, {OUT: 0} | values, gpu).offer, gpu)
+
+    def explain_workload(self, gemm: Gemm, device: int | None = None) -> Explanation:
         try:
-            prepared = self._prepared.get(key)
-        except TypeError:
-            raise InputError(
-                f"an option is a text, a type or a function, and one of these is not: {options[2:]}"
-            ) from None
-        if prepared is None:
-            if len(self._prepared) >= MAX_REMEMBERED:
-                self._prepared.clear()
-            prepared = self._prepared[key] = self._prepare(form, given, stream, Options(*options))
+            gpu = gpu_at(device or 0)
+        except CudaError:
+            if device is not None:
+                raise
+            gpu = self._catalogue.commonest_card() or H100
+        return explanation_of(self._catalogue, offer_for(self._catalogue, gemm, gpu), gpu)
+
+    def _the_long_way(
+        self, form: Form, given: dict[str, Any], out: Any, stream: int | None, options: tuple[Any, ...]
+    ) -> Any:
+        key, values, wants_gradient = _look(form, given, stream, options)
+        prepared = self._prepared.get(key) or self._prepare(form, given, values, stream, options)
         product, like_name, out_shape, out_dtype = prepared
         if like_name is None:
             _check_foreign(out, stream)
+            _remember(self._prepared, key, prepared, MAX_REMEMBERED)
             product.run_foreign(values, stream or 0)
             return out
         if wants_gradient or stream is not None:
@@ -63,58 +106,114 @@ class Server:
         if out is None:
             out = like.new_empty(out_shape, dtype=out_dtype)
             values[OUT] = out.data_ptr()
-        product.run(given, values, out, like)
+        if product.run(given, values, out, like) and shortcuts.can_take(product):
+            self._glance = shortcuts.glance()
+            if (shown := self._glance(given)) is not None:
+                shortcut = shortcuts.make(product, given, values, out, wants_gradient)
+                _remember(self._shortcuts, (form, options, shown), shortcut, MAX_SHORTCUTS)
+                return out
+        _remember(self._prepared, key, prepared, MAX_REMEMBERED)
         return out
 
-    def _prepare(self, form: Form, given: dict[str, Any], stream: int | None, options: Options) -> _Prepared:
-        views = {name: view_of(name, value) for name, value in given.items()}
-        request = form(views, options)
-        is_torch = all(torch_tensors.is_torch(given[name]) for name in views if isinstance(views[name], View))
+    def _prepare(
+        self,
+        form: Form,
+        given: dict[str, Any],
+        values: dict[str, int],
+        stream: int | None,
+        options: tuple[Any, ...],
+    ) -> _Prepared:
+        request, (closest, *_), is_torch = read = _read(form, given, values, stream, options)
         if not is_torch:
             _check_foreign(given.get(OUT), stream)
-        closest, *_ = readings = readings_of(request)
-        product = EmptyProduct(closest) if is_empty(closest) else self._product(request, readings)
+        product = EmptyProduct(closest) if is_empty(closest) else self._product(read, values)
         if not is_torch:
             return _Prepared(product, None, closest.out_shape, None)
         return _Prepared(
             product, request.a.name, closest.out_shape, torch_tensors.torch_dtype(request.out_dtype)
         )
 
-    def _product(self, request: Request, readings: list[Reading]) -> Product:
-        device, options = request.a.view.device, request.options
-        by_rank = itertools.groupby(readings, lambda reading: reading.rank)
-        first, *fallbacks = ([reading.gemm for reading in equals] for _, equals in by_rank)
-        record = self._catalogue.choose(first, gpu := gpu_at(device), *fallbacks)
-        asked = replace(record.gemm, constant_b=options.constant_b, fast_math=options.fast_math)
-        reading = replace(next(each for each in readings if each.gemm == asked), gemm=record.gemm)
-        return Product(reading, request.views, gpu, lambda serial: self._load(record, device, serial))
+    def _product(self, read: _Read, values: dict[str, int]) -> Product:
+        gpu = gpu_at(device := read.request.a.view.device)
+        record = (choice := self._choose(read, values, gpu)).offer.span.record
+        self._catalogue.warn_of_card(record, gpu)
+        return Product(choice, read.request.views, gpu, lambda serial: self._load(record, device, serial))
+
+    def _choose(self, read: _Read, values: dict[str, int], gpu: Gpu) -> Choice:
+        if read.is_torch:
+            return choose_for_copies(self._catalogue, read.readings, gpu)
+        return choose_in_place(self._catalogue, read.readings, gpu, values)
 
     def _load(self, record: Record, device: int, serial: bool) -> LoadedKernel:
-        key = record.gemm, device, serial
+        key = id(record), device, serial  # the catalogue keeps the record alive
         if key not in self._loaded:
             kernel = record.kernel.with_dependent_launch(False) if serial else record.kernel
-            self._loaded[key] = LoadedKernel(kernel, device)
+            self._loaded.setdefault(key, LoadedKernel(kernel, device))
         return self._loaded[key]
 
 
 def _look(
-    form: Form, given: dict[str, Any], options: tuple[Any, ...]
+    form: Form, given: dict[str, Any], stream: int | None, options: tuple[Any, ...]
 ) -> tuple[tuple[object, ...], dict[str, int], bool]:
     """What a call shows; each argument's address or bits; and whether any tensor requires a gradient."""
+    _check_options(options)
+    if not isinstance(stream, int | None):
+        raise InputError(f"stream must be an integer CUDA handle, not {type(stream).__name__}")
     tensor_type, wants_gradient = torch_tensors.tensor_type(), False
     shown: list[object] = [form, options]
     values = {}
     for name, value in given.items():
         if isinstance(value, tensor_type):
-            shown += name, value.shape, value.stride(), value.dtype, value.device
-            values[name] = value.data_ptr()
+            try:
+                shown += name, value.shape, value.stride(), value.dtype, value.device
+                values[name] = value.data_ptr()
+            except RuntimeError as error:
+                raise InputError(
+                    f"{name} must be a strided tensor with memory of its own: {error}"
+                ) from error
+            shown.append(not values[name])
             wants_gradient |= value.requires_grad
         else:
-            view, values[name] = look_at_foreign(name, value)
+            view, values[name] = look_at_foreign(name, value, stream)
             shown += name, view
+    if stream is not None:  # tensors that cannot be copied: their alignment chooses the record
+        tensors = (name for name, value in given.items() if not isinstance(value, NUMBERS))
+        shown += (values[name] % torch_tensors.ALIGNMENT_BYTES for name in tensors)
     return tuple(shown), values, wants_gradient
+
+
+def _read(
+    form: Form, given: dict[str, Any], values: dict[str, int], stream: int | None, options: tuple[Any, ...]
+) -> _Read:
+    views = {name: view_of(name, value, stream) for name, value in given.items()}
+    request = form(views, Options(*options))
+    tensors = {name: view for name, view in views.items() if isinstance(view, View)}
+    for name, view in tensors.items():
+        if all(view.shape) and not values[name]:
+            raise InputError(f"{name} has no memory of its own: pass a plain tensor")
+        if all(view.shape) and values[name] * 8 % DTYPE_BITS[view.dtype]:
+            raise InputError(f"{name}'s address must be a multiple of the size of a {view.dtype}")
+    is_torch = all(torch_tensors.is_torch(given[name]) for name in tensors)
+    return _Read(request, readings_of(request), is_torch)
+
+
+def _check_options(options: tuple[Any, ...]) -> None:
+    for name, value in zip(_SWITCHES, options, strict=False):
+        check_switch(name, value)
+    try:
+        hash(options)
+    except TypeError:
+        raise InputError(
+            f"an option is a text, a type or a function, and one of these is not: {options[3:]}"
+        ) from None
 
 
 def _check_foreign(out: Any, stream: object) -> None:
     if out is None or not isinstance(stream, int):
         raise InputError("unless all tensors are PyTorch's, pass out= and stream= (an integer CUDA handle)")
+
+
+def _remember(known: dict[Any, Any], key: object, value: object, most: int) -> None:
+    if len(known) >= most:
+        known.clear()
+    known[key] = value

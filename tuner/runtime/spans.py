@@ -52,12 +52,16 @@ def in_turn(span: Span, spans: Sequence[Span]) -> list[Record]:
     return list({id(record): record for record in (*larger, *smaller)}.values())
 
 
-def refusal_at(m: int, record: Record) -> Guard | None:
-    """The guard that refuses dense, aligned operands with so many rows, if one does."""
+def refusal_at(m: int, record: Record, **changed: int) -> Guard | None:
+    """The guard that refuses dense, aligned operands with so many rows, if one does.
+
+    `changed` gives variables other values, such as a padded pitch.
+    """
     gemm = replace(record.gemm, m=m)
     values = dense_variables(gemm, record.gpu.multiprocessors, 0, 0, 0, 0)._asdict() | dense_others(
         gemm, {extra.name: 0 for extra in gemm.extras}, dict.fromkeys(gemm.numbers, 1.0)
     )
+    values |= changed
     return next((guard for guard in record.kernel.plan.guards if not evaluate(guard.condition, values)), None)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from tuner.errors import InputError
 
-_ALIGNMENT_BYTES = 16  # the most that any kernel asks for
+ALIGNMENT_BYTES = 16  # the most that any kernel asks for
 
 
 def tensor_type() -> Any:
@@ -41,5 +41,10 @@ def dense(tensor: Any) -> Any:
     return tensor if is_dense(tensor) else tensor.new_empty(tensor.shape).copy_(tensor)
 
 
+def padded(tensor: Any, pitch: int) -> Any:
+    """A copy whose rows are so many elements apart."""
+    return tensor.new_empty((*tensor.shape[:-1], pitch))[..., : tensor.shape[-1]].copy_(tensor)
+
+
 def is_dense(tensor: Any) -> bool:
-    return tensor.is_contiguous() and tensor.data_ptr() % _ALIGNMENT_BYTES == 0
+    return tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT_BYTES == 0

@@ -6,12 +6,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tuner.errors import InputError
-from tuner.runtime import torch_tensors
+from tuner.runtime import dlpack, torch_tensors
 from tuner.runtime.values import float_bits
 from tuner.workload import DTYPE_BITS
 from tuner.workload.formula import FLOAT_OVERFLOW
 
-_DLPACK_CUDA = 2
 NUMBERS = (float, int, numbers.Real)  # the abstract class is slow to test, so it comes last
 
 
@@ -60,26 +59,20 @@ def tensor_view(views: Views, name: str) -> View:
     return view
 
 
-def look_at_foreign(name: str, value: Any) -> tuple[View | Number, int]:
+def look_at_foreign(name: str, value: Any, stream: int | None) -> tuple[View | Number, int]:
     """What is not PyTorch's, and its address or its bits."""
     if isinstance(value, NUMBERS):
         number = value if isinstance(value, int) else float(value)
         if FLOAT_OVERFLOW <= abs(number) < math.inf:
             raise InputError(f"{name} is {value}, which float32 does not hold")
         return Number(number == 0, number == 1), float_bits(number)
-    if not hasattr(value, "__dlpack_device__"):
-        raise InputError(f"{name} must be a PyTorch or DLPack tensor, not {type(value).__name__}")
-    if value.__dlpack_device__()[0] != _DLPACK_CUDA:
-        raise InputError(f"{name} must be on a CUDA device")
-    import tvm_ffi
-
-    tensor = tvm_ffi.from_dlpack(value)
-    return _view(name, tensor.shape, tensor.strides, tensor.dtype, tensor.device.index), tensor.data_ptr()
+    shape, strides, dtype, device, address = dlpack.describe(name, value, stream)
+    return _view(name, shape, strides, dtype, device), address
 
 
-def view_of(name: str, value: Any) -> View | Number:
+def view_of(name: str, value: Any, stream: int | None = None) -> View | Number:
     if not torch_tensors.is_torch(value):
-        return look_at_foreign(name, value)[0]
+        return look_at_foreign(name, value, stream)[0]
     if not value.is_cuda:
         raise InputError(f"{name} must be on a CUDA device, and is on {value.device}")
     return _view(name, value.shape, value.stride(), value.dtype, value.get_device())

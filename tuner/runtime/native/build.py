@@ -11,13 +11,14 @@ from tuner.errors import BuildError
 from tuner.toolkit import cuda_include_dir
 
 SOURCE = Path(__file__).with_name("launcher.cc")
+_SOURCES = (SOURCE, SOURCE.with_name("shortcut.cc"))
 PACKAGED = Path(__file__).with_name("liblauncher.so")
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
 def compile_launcher(output: Path) -> None:
     compiler = shlex.split(os.environ.get("CXX") or "c++")
-    command = [*compiler, *_FLAGS, f"-I{cuda_include_dir()}", str(SOURCE), "-o", str(output), "-ldl"]
+    command = [*compiler, *_FLAGS, f"-I{cuda_include_dir()}", *map(str, _SOURCES), "-o", str(output), "-ldl"]
     try:
         subprocess.run(command, check=True, capture_output=True, text=True)
     except FileNotFoundError as error:
@@ -31,7 +32,7 @@ def compile_launcher(output: Path) -> None:
 def launcher_path() -> Path:
     if PACKAGED.exists():
         return PACKAGED
-    path = cache_path("launcher", ".so", SOURCE.read_bytes(), platform.machine(), *_FLAGS)
+    path = cache_path("launcher", ".so", *map(Path.read_bytes, _SOURCES), platform.machine(), *_FLAGS)
     if not path.exists():
         try:
             with staged(path) as staging:

@@ -24,7 +24,8 @@ constexpr size_t kMaxRank = 5;
 #define TUNER_DRIVER_FUNCTIONS(X)                                                                             \
   X(cuInit) X(cuGetErrorName) X(cuDeviceGet) X(cuDevicePrimaryCtxRetain) X(cuCtxGetCurrent)                   \
   X(cuCtxPushCurrent) X(cuCtxPopCurrent) X(cuModuleLoadData) X(cuModuleUnload) X(cuModuleGetFunction)         \
-  X(cuFuncSetAttribute) X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx) X(cuMemAllocAsync) X(cuMemFreeAsync)
+  X(cuFuncSetAttribute) X(cuTensorMapEncodeTiled) X(cuLaunchKernelEx) X(cuMemAllocAsync) X(cuMemFreeAsync)  \
+  X(cuThreadExchangeStreamCaptureMode)
 
 // Two steps, so that cuda.h's macros first turn a name into its versioned symbol.
 #define TUNER_QUOTE(name) #name
@@ -73,6 +74,18 @@ class ContextScope {
 
  private:
   bool pushed_;
+};
+
+// While any thread captures a graph, the driver refuses calls that might be unsafe, and ends that capture.
+// Loading a cubin and allocating in stream order leave nothing out of a graph, so they lift that check.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() { driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 // ---- The plan
@@ -271,6 +284,7 @@ struct Kernel {
     check(driver().cuDeviceGet(&device, ordinal), "finding the device");
     check(driver().cuDevicePrimaryCtxRetain(&context, device), "opening the device");
     ContextScope scope(context);
+    RelaxedCapture relaxed;
     check(driver().cuModuleLoadData(&module, cubin), "loading the cubin");
     for (Step& step : steps) {
       check(driver().cuModuleGetFunction(&step.function, module, entries), "finding the kernel in its cubin");
@@ -293,11 +307,15 @@ struct Kernel {
 class PooledWorkspace {
  public:
   PooledWorkspace(int64_t bytes, CUstream stream) : stream_(stream) {
-    if (bytes > 0) check(driver().cuMemAllocAsync(&address, bytes, stream), "allocating the workspace");
+    if (bytes <= 0) return;
+    RelaxedCapture relaxed;
+    check(driver().cuMemAllocAsync(&address, bytes, stream), "allocating the workspace");
   }
   PooledWorkspace(const PooledWorkspace&) = delete;
   ~PooledWorkspace() {
-    if (address) driver().cuMemFreeAsync(address, stream_);
+    if (!address) return;
+    RelaxedCapture relaxed;
+    driver().cuMemFreeAsync(address, stream_);
   }
 
   CUdeviceptr address = 0;

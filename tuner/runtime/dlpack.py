@@ -1,0 +1,65 @@
+"""Reads a tensor of any library through DLPack's protocol."""
+
+import ctypes
+import math
+from typing import Any, NamedTuple
+
+from tuner.errors import InputError
+
+_CUDA = 2
+_LEGACY_STREAM = 1  # the protocol's name for stream 0
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+_FLOAT8 = {10: "float8_e4m3fn", 12: "float8_e5m2"}
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device", ctypes.c_int32),
+        ("dimensions", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class Described(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: int
+    address: int
+
+
+def describe(name: str, value: Any, stream: int | None) -> Described:
+    """The tensor's library is told the stream, so that it orders its own pending work before ours."""
+    if not hasattr(value, "__dlpack_device__"):
+        raise InputError(f"{name} must be a PyTorch or DLPack tensor, not {type(value).__name__}")
+    if value.__dlpack_device__()[0] != _CUDA:
+        raise InputError(f"{name} must be on a CUDA device")
+    try:
+        capsule = value.__dlpack__(stream=stream or _LEGACY_STREAM)
+    except TypeError:
+        capsule = value.__dlpack__()
+    # The capsule is not marked as used, so it gives the tensor back when it is dropped.
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    shape = tuple(tensor.shape[: tensor.dimensions])
+    strides = tuple(tensor.strides[: tensor.dimensions]) if tensor.strides else dense_strides(shape)
+    return Described(shape, strides, _type_name(tensor), tensor.device, tensor.data + tensor.byte_offset)
+
+
+def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+
+
+def _type_name(tensor: _DLTensor) -> str:
+    kind = _KINDS.get(tensor.code, f"of DLPack's code {tensor.code} and bits ")
+    name = _FLOAT8.get(tensor.code, f"{kind}{tensor.bits}")
+    return name if tensor.lanes == 1 else f"{name}x{tensor.lanes}"

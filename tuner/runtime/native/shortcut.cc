@@ -1,0 +1,201 @@
+// The two Python functions of `shortcuts.py`, which take a repeated call from PyTorch's tensors to the launcher.
+// They use CPython's stable ABI, found at run time, and DLPack's C exchange table. So one build serves every
+// Python and PyTorch, needs the headers of neither, and also loads into a program without them.
+
+#include <dlfcn.h>
+#include <sys/types.h>
+
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+
+extern "C" int64_t tuner_launch(const void* loaded, int64_t* variables, void* stream);
+extern "C" const char* tuner_error();
+
+namespace {
+
+constexpr size_t kMaxGiven = 32, kMaxVariables = 256, kMaxShownWords = 512;
+
+// ---- CPython
+
+struct Object {
+  ssize_t references;
+  Object* type;
+};
+
+struct Method {
+  const char* name;
+  Object* (*function)(Object*, Object* const*, ssize_t);
+  int flags;
+  const char* doc;
+};
+constexpr int kFastCall = 0x80;
+
+#define TUNER_PYTHON_FUNCTIONS(X)                                                                       \
+  X(Object*, Py_BuildValue, const char*, ...) X(void, Py_IncRef, Object*) X(void, Py_DecRef, Object*)   \
+  X(Object*, PyBool_FromLong, long) X(Object*, PyBytes_FromStringAndSize, const char*, ssize_t)         \
+  X(char*, PyBytes_AsString, Object*) X(void*, PyCapsule_GetPointer, Object*, const char*)              \
+  X(Object*, PyCFunction_NewEx, Method*, Object*, Object*) X(void, PyErr_Clear, void)                   \
+  X(int, PyDict_Next, Object*, ssize_t*, Object**, Object**) X(void*, PyEval_SaveThread, void)          \
+  X(void, PyEval_RestoreThread, void*) X(double, PyFloat_AsDouble, Object*)                             \
+  X(Object*, PyErr_Occurred, void) X(void*, PyLong_AsVoidPtr, Object*)                                  \
+  X(Object*, PyObject_GetAttr, Object*, Object*) X(Object*, PyUnicode_InternFromString, const char*)    \
+  X(const char*, PyUnicode_AsUTF8AndSize, Object*, ssize_t*) X(void, PyErr_SetString, Object*, const char*)
+#define TUNER_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__);
+TUNER_PYTHON_FUNCTIONS(TUNER_DECLARE)
+
+Object *none, *yes, *float_type, *int_type, *tensor_type, *parameter_type, *error_type, *requires_grad;
+
+template <class Pointer>
+bool find(Pointer& pointer, const char* name) {
+  return (pointer = reinterpret_cast<Pointer>(dlsym(RTLD_DEFAULT, name)));
+}
+
+bool find_python() {
+#define TUNER_FIND(Result, name, ...) &&find(name, #name)
+  return find(none, "_Py_NoneStruct") && find(yes, "_Py_TrueStruct") && find(float_type, "PyFloat_Type") &&
+         find(int_type, "PyLong_Type") TUNER_PYTHON_FUNCTIONS(TUNER_FIND);
+}
+
+Object* nothing() { return Py_IncRef(none), none; }
+
+// ---- DLPack
+
+struct Tensor {
+  int64_t data;
+  int64_t device;  // its type and its index
+  int32_t dimensions;
+  uint32_t dtype;
+  const int64_t *shape, *strides;
+  int64_t byte_offset;
+};
+
+struct ExchangeTable {
+  uint32_t major, minor;
+  const void *earlier, *allocate, *take, *give;
+  int (*describe)(Object*, Tensor*);
+};
+
+int (*describe)(Object*, Tensor*);
+
+// ---- A call's arguments
+
+// A subclass may mean something else by its memory, so it goes the long way.
+bool read_tensor(Object* value, Tensor& tensor) {
+  if (value->type != tensor_type && value->type != parameter_type) return false;
+  if (describe(value, &tensor) != 0) return PyErr_Clear(), false;
+  return tensor.data != 0 && (tensor.strides || !tensor.dimensions);
+}
+
+bool read_number(Object* value, double& number) {
+  if (value->type != float_type && value->type != int_type) return false;
+  number = PyFloat_AsDouble(value);
+  if (PyErr_Occurred()) return PyErr_Clear(), false;
+  return std::fabs(number) <= 0x1.fffffep127;  // the largest float32
+}
+
+// A tensor's address, or the bits of a number as a float32.
+bool read_value(Object* value, int64_t& word) {
+  if (Tensor tensor; read_tensor(value, tensor)) return word = tensor.data + tensor.byte_offset, true;
+  double number;
+  if (!read_number(value, number)) return false;
+  float narrow = static_cast<float>(number);
+  int32_t bits;
+  std::memcpy(&bits, &narrow, sizeof bits);
+  return word = bits, true;
+}
+
+class Shown {
+ public:
+  bool add(Object* name, Object* value) {
+    ssize_t length;
+    const char* text = PyUnicode_AsUTF8AndSize(name, &length);
+    if (!text) return PyErr_Clear(), false;
+    if (!add_word(length) || !add_bytes(text, length)) return false;
+    if (double number; read_number(value, number)) return add_word(-1 - (number == 0) - 2 * (number == 1));
+    Tensor tensor;
+    if (!read_tensor(value, tensor)) return false;
+    size_t bytes = tensor.dimensions * sizeof(int64_t);
+    if (!add_word(tensor.dimensions) || !add_word(tensor.device) || !add_word(tensor.dtype) ||
+        !add_bytes(tensor.shape, bytes) || !add_bytes(tensor.strides, bytes))
+      return false;
+    Object* wants_gradient = PyObject_GetAttr(value, requires_grad);
+    if (!wants_gradient) return PyErr_Clear(), false;
+    Py_DecRef(wants_gradient);
+    return add_word(wants_gradient == yes);
+  }
+
+  Object* bytes() const { return PyBytes_FromStringAndSize(bytes_, used_); }
+
+ private:
+  bool add_word(int64_t word) { return add_bytes(&word, sizeof word); }
+
+  bool add_bytes(const void* source, size_t count) {
+    if (count > sizeof bytes_ - used_) return false;
+    if (count) std::memcpy(bytes_ + used_, source, count);
+    return used_ += count, true;
+  }
+
+  char bytes_[kMaxShownWords * sizeof(int64_t)];
+  size_t used_ = 0;
+};
+
+// glance(given)
+Object* glance(Object*, Object* const* arguments, ssize_t) {
+  Shown shown;
+  Object *name, *value;
+  size_t count = 0;
+  for (ssize_t at = 0; PyDict_Next(arguments[0], &at, &name, &value);)
+    if (++count > kMaxGiven || !shown.add(name, value)) return nothing();
+  return shown.bytes();
+}
+
+// The kernel, the counts of variables and of hazards, and then those. Returns false where an input meets `out`.
+bool follow(const int64_t* recipe, const int64_t* values, int64_t out, int64_t* variables) {
+  size_t count = recipe[1], hazards = recipe[2];
+  if (count > kMaxVariables) return false;
+  const int64_t* next = recipe + 3;
+  for (size_t i = 0; i < count; ++i, next += 2) variables[i] = next[0] ? values[next[1]] : next[1];
+  for (size_t i = 0; i < hazards; ++i, next += 4) {
+    int64_t offset = values[next[0]] - out, low = next[1], high = next[2], may_be_out = next[3];
+    if (low < offset && offset < high && (offset || !may_be_out)) return false;
+  }
+  return true;
+}
+
+// launch(recipe, given, out, workspace, stream): whether the kernel took the call.
+Object* launch(Object*, Object* const* arguments, ssize_t) {
+  int64_t values[kMaxGiven + 1], variables[kMaxVariables];
+  Object *name, *value;
+  size_t count = 0;
+  for (ssize_t at = 0; PyDict_Next(arguments[1], &at, &name, &value);)
+    if (count == kMaxGiven || !read_value(value, values[count++])) return PyBool_FromLong(0);
+  auto recipe = reinterpret_cast<const int64_t*>(PyBytes_AsString(arguments[0]));
+  if (!read_value(arguments[2], values[count]) || !follow(recipe, values, values[count], variables) ||
+      (arguments[3] != none && !read_value(arguments[3], variables[0])))
+    return PyBool_FromLong(0);
+  void* stream = PyLong_AsVoidPtr(arguments[4]);
+  if (PyErr_Occurred()) return nullptr;
+  void* thread = PyEval_SaveThread();  // a launch waits while the stream's queue is full
+  int64_t refusal = tuner_launch(reinterpret_cast<const void*>(recipe[0]), variables, stream);
+  PyEval_RestoreThread(thread);
+  if (refusal < 0) return PyErr_SetString(error_type, tuner_error()), nullptr;
+  return PyBool_FromLong(refusal == 0);
+}
+
+Method methods[] = {{"glance", glance, kFastCall, nullptr}, {"launch", launch, kFastCall, nullptr}};
+
+}  // namespace
+
+// Returns (glance, launch). Where this Python or PyTorch cannot have them, it returns null and sets no error.
+extern "C" __attribute__((visibility("default"))) Object* tuner_python_functions(Object* capsule, Object* tensor,
+                                                                                 Object* parameter, Object* error) {
+  // A build without the global lock lays objects out differently, and this function is only in such a build.
+  if (!find_python() || dlsym(RTLD_DEFAULT, "_Py_DecRefShared")) return nullptr;
+  auto table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
+  if (!table || table->major != 1 || !table->describe) return PyErr_Clear(), nullptr;
+  describe = table->describe, tensor_type = tensor, parameter_type = parameter, error_type = error;
+  requires_grad = PyUnicode_InternFromString("requires_grad");
+  return Py_BuildValue("(NN)", PyCFunction_NewEx(&methods[0], nullptr, nullptr),
+                       PyCFunction_NewEx(&methods[1], nullptr, nullptr));
+}

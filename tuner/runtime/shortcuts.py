@@ -1,0 +1,98 @@
+"""The short way for a repeated call on PyTorch tensors that a kernel takes as they lie.
+
+`native/shortcut.cc` reads the tensors through DLPack's C exchange table, which PyTorch has from 2.10 on.
+"""
+
+import ctypes
+import functools
+import struct
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeGuard
+
+from tuner.errors import CudaError
+from tuner.runtime import torch_tensors
+from tuner.runtime.forms import OUT
+from tuner.runtime.launcher import LoadedKernel
+from tuner.runtime.native.build import launcher_path
+from tuner.runtime.product import Product
+
+# From the arguments by name: all that they show but for addresses and values, or None if any is unusual.
+Glance = Callable[[dict[str, Any]], bytes | None]
+# From the arguments and `out`: the result, or None if the call must go the long way.
+Shortcut = Callable[[dict[str, Any], Any], Any]
+
+
+def no_glance(given: dict[str, Any]) -> None:
+    return None
+
+
+@functools.cache
+def _native() -> tuple[Glance, Callable[..., bool] | None]:
+    torch = sys.modules["torch"]
+    if (table := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)) is None:
+        return no_glance, None
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, *[ctypes.py_object] * 4)
+    start = signature(("tuner_python_functions", ctypes.PyDLL(str(launcher_path()))))
+    functions = start(table, torch.Tensor, torch.nn.Parameter, CudaError)
+    return ctypes.cast(functions, ctypes.py_object).value if functions else (no_glance, None)
+
+
+def glance() -> Glance:
+    return _native()[0]
+
+
+def can_take(product: object) -> TypeGuard[Product]:
+    return isinstance(product, Product) and isinstance(product.kernel, LoadedKernel)
+
+
+def make(
+    product: Product, given: Mapping[str, Any], values: Mapping[str, int], out: Any, wants_gradient: bool
+) -> Shortcut:
+    """From a call that the kernel has just taken."""
+    assert product.direct is not None
+    kernel, device, launch = product.kernel, product.device, _native()[1]
+    assert launch is not None
+    recipe = _recipe(product, list({**given, OUT: out}))
+    new_out = _allocator(out, tuple(out.shape), out.stride(), out.dtype)
+    size = kernel.workspace_bytes(*product.direct.variables(values)) if kernel.needs_workspace else 0
+    new_workspace = _allocator(out, (size,), (1,), torch_tensors.torch_dtype("uint8")) if size else None
+    is_recording = sys.modules["torch"].is_grad_enabled if wants_gradient else None
+
+    def shortcut(given: dict[str, Any], out: Any) -> Any:
+        if is_recording and is_recording():
+            return None
+        if out is None:
+            out = new_out()
+        stream = torch_tensors.current_stream(device)
+        return out if launch(recipe, given, out, new_workspace and new_workspace(), stream) else None
+
+    return shortcut
+
+
+def _recipe(product: Product, names: list[str]) -> bytes:
+    """The words that `launch` in `shortcut.cc` reads. An argument goes by its place, and `out` is last."""
+    assert product.direct is not None
+    variables = product.kernel.in_order(*product.direct.variables({name: name for name in names}))
+    words = [product.kernel.handle, len(variables), len(product.hazards)]
+    for value in variables:
+        words += (1, names.index(value)) if isinstance(value, str) else (0, value)
+    for hazard in product.hazards:
+        words += names.index(hazard.name), hazard.low, hazard.high, hazard.may_be_out
+    return struct.pack(f"{len(words)}q", *words)
+
+
+def _allocator(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
+    """Compiled PyTorch's own way skips the dispatcher, but knows only the current device."""
+    torch = sys.modules["torch"]
+    device, index = like.device, like.get_device()
+    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
+    direct = getattr(guards, f"_empty_strided_{device.type}", None)
+    current = torch._C._cuda_getDevice if device.type == "cuda" else lambda: index
+
+    def allocate() -> Any:
+        if direct and current() == index:
+            return direct(shape, strides, dtype)
+        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    return allocate
