@@ -1,0 +1,6 @@
+"""Tuned kernels in a TVM Relax model. Importing this imports TVM."""
+
+from tuner.integrations.relax.database import Database
+from tuner.integrations.relax.graph import workloads
+
+__all__ = ["Database", "workloads"]
