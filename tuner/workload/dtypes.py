@@ -41,6 +41,7 @@ _ALIASES = {
     "i32": "int32",
     "s32": "int32",
 }
+SPELLINGS = {name: name for name in DTYPE_BITS} | _ALIASES
 
 
 def canonical_dtype(spelling: object, column: str = "dtype") -> str:

@@ -4,6 +4,7 @@ import os
 import platform
 import shlex
 import subprocess
+from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.cache import cache_path, staged
@@ -16,17 +17,22 @@ PACKAGED = Path(__file__).with_name("liblauncher.so")
 _FLAGS = ("-std=c++17", "-O2", "-shared", "-fPIC", "-fvisibility=hidden")
 
 
-def compile_launcher(output: Path) -> None:
-    compiler = shlex.split(os.environ.get("CXX") or "c++")
-    command = [*compiler, *_FLAGS, f"-I{cuda_include_dir()}", *map(str, _SOURCES), "-o", str(output), "-ldl"]
+def run_compiler(product: str, arguments: Sequence[str | Path], folder: str | None = None) -> str:
+    """Runs the C++ compiler in `folder`, and returns what it prints."""
+    compiler, *options = shlex.split(os.environ.get("CXX") or "c++") or ["c++"]
+    command = [Path(compiler).absolute() if os.sep in compiler else compiler, *options, *arguments]
     try:
-        subprocess.run(command, check=True, capture_output=True, text=True)
-    except FileNotFoundError as error:
+        return subprocess.run(command, check=True, capture_output=True, text=True, cwd=folder).stdout
+    except (FileNotFoundError, PermissionError) as error:
         raise BuildError(
-            f"the launcher needs a C++ compiler, and {compiler[0]} is missing: install g++ or set CXX"
+            f"{product} needs a C++ compiler, and {compiler} is missing: install g++ or set CXX"
         ) from error
     except subprocess.CalledProcessError as error:
-        raise BuildError(f"the launcher did not compile:\n{error.stderr[-2000:]}") from error
+        raise BuildError(f"{product} did not compile:\n{error.stderr[-2000:]}") from error
+
+
+def compile_launcher(output: Path) -> None:
+    run_compiler("the launcher", [*_FLAGS, f"-I{cuda_include_dir()}", *_SOURCES, "-o", output, "-ldl"])
 
 
 def launcher_path() -> Path:

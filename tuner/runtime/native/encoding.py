@@ -34,12 +34,12 @@ class Variables(NamedTuple):
 def encode_plan(plan: Plan) -> tuple[list[int], list[str]]:
     """The words, and the names of the variables that must follow `Variables`."""
     encoder = _Encoder()
-    guards = _list(encoder.expression(guard.condition) for guard in plan.guards)
-    words = [*guards, *encoder.expression(plan.workspace_bytes), *_list(map(encoder.step, plan.steps))]
+    guards = word_list(encoder.expression(guard.condition) for guard in plan.guards)
+    words = [*guards, *encoder.expression(plan.workspace_bytes), *word_list(map(encoder.step, plan.steps))]
     return words, list(encoder.slots)[len(Variables._fields) :]
 
 
-def _list(items: Iterable[list[int]]) -> list[int]:
+def word_list(items: Iterable[list[int]]) -> list[int]:
     encoded = list(items)
     return [len(encoded), *(word for item in encoded for word in item)]
 
@@ -49,12 +49,12 @@ class _Encoder:
         self.slots = {name: slot for slot, name in enumerate(Variables._fields)}
 
     def expression(self, expr: IntExpr) -> list[int]:
-        return _list(self._tokens(expr))
+        return word_list(self._tokens(expr))
 
     def step(self, step: Launch) -> list[int]:
         grid = [word for extent in step.grid for word in self.expression(extent)]
         options = [step.shared_bytes, step.cluster, int(step.dependent)]
-        return [*grid, *step.block, *options, *_list(map(self._argument, step.arguments))]
+        return [*grid, *step.block, *options, *word_list(map(self._argument, step.arguments))]
 
     def _tokens(self, expr: IntExpr) -> list[list[int]]:
         if isinstance(expr, int):
@@ -66,9 +66,9 @@ class _Encoder:
 
     def _argument(self, argument: Argument) -> list[int]:
         if isinstance(argument, Scalar):
-            return [_SCALAR_KINDS[argument.bits], *_list([self.expression(argument.value)])]
+            return [_SCALAR_KINDS[argument.bits], *word_list([self.expression(argument.value)])]
         head = (argument.address, argument.element_bytes, argument.swizzle_bytes, argument.promotion_bytes)
         return [
             _TF32_TENSOR_MAP if argument.rounds_to_tf32 else _TENSOR_MAP,
-            *_list(map(self.expression, (*head, *argument.sizes, *argument.stride_bytes, *argument.box))),
+            *word_list(map(self.expression, (*head, *argument.sizes, *argument.stride_bytes, *argument.box))),
         ]
