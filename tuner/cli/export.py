@@ -1,0 +1,47 @@
+"""`tuner export`."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli import output
+from tuner.database import Status
+from tuner.integrations import export as bundles
+from tuner.integrations.export.contents import families_of
+
+_HEADINGS = ("NxK", "types", "B", "card", "records", "tuned M", "safe kernel")
+
+
+def export(
+    sources: Annotated[
+        list[Path], typer.Argument(metavar="DB...", help="Databases or bundles.", show_default=False)
+    ],
+    folder: Annotated[
+        Path, typer.Option("--output", "-o", metavar="DIR", help="A new folder, or a bundle to replace.")
+    ],
+    name: Annotated[
+        str, typer.Option("--name", metavar="NAME", help="Gives libNAME.so, NAME.h and NAME_run().")
+    ] = bundles.DEFAULT_NAME,
+    allow_predicted: Annotated[
+        bool, typer.Option("--allow-predicted", help="Also export records that were never run or checked.")
+    ] = False,
+) -> None:
+    """Write the winners as a shared library with a C header, which needs only the NVIDIA driver."""
+    served, left_out = bundles.export(sources, folder, name=name, allow_predicted=allow_predicted)
+    with_safe, rows = families_of(served.safe), []
+    for (gemm, card), records in families_of(served.records).items():
+        shape, *kinds = output.shape_cells(gemm)
+        sizes = sorted(record.gemm.m for record in records)
+        predicted = sum(record.status is Status.PREDICTED for record in records)
+        count = f"{len(records)}{f' ({predicted} predicted)' if predicted else ''}"
+        reach = "..".join(map(str, dict.fromkeys((sizes[0], sizes[-1]))))
+        has_safe = (replace(gemm, constant_b=False), card) in with_safe
+        rows.append(
+            [shape.removeprefix("1x"), *kinds, records[0].gpu.name, count, reach, "yes" if has_safe else "no"]
+        )
+    output.print_table(_HEADINGS, rows)
+    if left_out:
+        output.note(f"predicted records left out: {left_out}. --allow-predicted would export them")
+    output.note(f"wrote {folder / f'lib{name}.so'} and {folder / f'{name}.h'}")

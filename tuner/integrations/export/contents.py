@@ -1,0 +1,81 @@
+"""What goes into a bundle, from several databases."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tuner.database import Record, Status, best_records
+from tuner.errors import InputError
+from tuner.runtime.sources import Served, read_served
+from tuner.workload import Gemm, flag_text
+
+# The switches that also let a record serve which was tuned without them, in the order of their bits.
+PERMISSIONS = ("constant_b", "fast_math")
+
+
+@dataclass
+class Workload:
+    """The records that differ only in M, permissions and card."""
+
+    gemm: Gemm  # with one row and no permissions
+    winners: list[Record] = field(default_factory=list)
+    safe: list[Record] = field(default_factory=list)
+    slower: list[tuple[Gemm, str]] = field(default_factory=list)
+
+
+def gather(sources: Sequence[str | os.PathLike[str]], allow_predicted: bool) -> tuple[Served, int]:
+    """The fastest record for each workload and card, and how many predicted ones were left out."""
+    parts = [read_served(source) for source in sources]
+    best = best_records(record for part in parts for record in part.records)
+    records = [record for record in best if allow_predicted or record.status is Status.MEASURED]
+    if not records:
+        found = "only predicted records, never run or checked, which --allow-predicted would export"
+        names = ", ".join(map(os.fspath, sources))
+        raise InputError(f"nothing to export: found {found if best else 'no records'} in {names}")
+    served = {(_common(record.gemm), record.gpu.arch) for record in records}
+    safe = best_records(record for part in parts for record in part.safe)
+    safe = [record for record in safe if (_common(record.gemm), record.gpu.arch) in served]
+    kept, slower = set(map(id, records)), {}
+    for part in parts:  # a report's finding goes with the record that it timed
+        beaten = {(each.gemm, each.gpu.key) for each in best_records(part.records) if id(each) not in kept}
+        slower |= {subject: speedup for subject, speedup in part.slower.items() if subject not in beaten}
+    return Served(records, safe, slower), len(best) - len(records)
+
+
+def workloads_of(served: Served) -> list[Workload]:
+    """By N and then K."""
+    found: dict[Gemm, Workload] = {}
+    for record in served.records:
+        common = _common(record.gemm)
+        found.setdefault(common, Workload(common)).winners.append(record)
+    for record in served.safe:
+        found[_common(record.gemm)].safe.append(record)
+    for gemm, card in served.slower:
+        if (common := _common(gemm)) in found:
+            found[common].slower.append((gemm, card))
+    return sorted(found.values(), key=lambda workload: (workload.gemm.n, workload.gemm.k))
+
+
+def flags_of(gemm: Gemm) -> str:
+    """How a call in C names the workload. The batch is among its sizes."""
+    return " ".join(flag_text(name, value) for name, value in gemm.options().items() if name != "batch")
+
+
+def families_of(records: Sequence[Record]) -> dict[tuple[Gemm, str], list[Record]]:
+    """By `any_m` and the card's key."""
+    families: dict[tuple[Gemm, str], list[Record]] = {}
+    for record in records:
+        families.setdefault((record.gemm.any_m, record.gpu.key), []).append(record)
+    return families
+
+
+def listing(records: Sequence[Record]) -> list[str]:
+    """A line for each workload and card, as NxK and flags."""
+    return [
+        f"{gemm.arguments.removeprefix('1x')} on {first.gpu.name}"
+        for (gemm, _), (first, *_) in families_of(records).items()
+    ]
+
+
+def _common(gemm: Gemm) -> Gemm:
+    return replace(gemm, m=1, constant_b=False, fast_math=False)

@@ -1,0 +1,90 @@
+"""Puts a finished bundle in its place at once, and only ever in that of nothing or of another bundle."""
+
+import ctypes
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from tuner.errors import DatabaseError, InputError
+from tuner.runtime.bundle import checked_files, is_bundle
+
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+_ELSEWHERE = "remove it, or export to another folder"
+
+
+@contextmanager
+def staged_folder(given: Path) -> Iterator[Path]:
+    """An empty folder to fill, which takes the place of `given` if the block succeeds."""
+    try:
+        target = Path(os.path.realpath(given))
+        _replaceable_files(target)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        scratch = Path(tempfile.mkdtemp(dir=target.parent, prefix=".staging-"))
+        try:
+            (staging := scratch / "new").mkdir()
+            yield staging
+            old = _replaceable_files(target)  # again, since building takes a while
+        except BaseException:
+            shutil.rmtree(scratch, ignore_errors=True)
+            raise
+        _move_in(staging, target, old)
+    except OSError as error:
+        raise InputError(f"cannot write the bundle {given}: {error}") from error
+
+
+def _replaceable_files(target: Path) -> list[str]:
+    if not target.exists():
+        return []
+    if not target.is_dir():
+        raise InputError(f"{target} is a file, and a bundle is a folder: {_ELSEWHERE}")
+    if target.is_mount() or target.samefile(os.curdir):
+        what = "a mount point" if target.is_mount() else "the current folder"
+        raise InputError(f"{target} is {what}, which cannot be replaced: export to a new folder within it")
+    try:
+        own = checked_files(target) if is_bundle(target) else []
+    except DatabaseError as error:
+        raise DatabaseError(f"{error}. It is left as it is: {_ELSEWHERE}") from error
+    present = sorted(file.name for file in target.iterdir())
+    if others := [name for name in present if name not in own]:
+        raise InputError(
+            f"{target} holds {others[0]}, which is no part of a bundle: export to another folder"
+        )
+    return present
+
+
+def _move_in(staging: Path, target: Path, old: list[str]) -> None:
+    """Files are removed by name, so one that has just turned up among the old ones is kept."""
+    new = [file.name for file in staging.iterdir()]
+    leftover = new
+    try:
+        if target.exists():
+            shutil.copymode(target, staging)
+        if old:
+            _exchange(staging, target)
+        else:
+            staging.replace(target)
+        leftover = old
+    finally:
+        with suppress(OSError):
+            for name in leftover:
+                (staging / name).unlink()
+        for folder in (staging, staging.parent):
+            with suppress(OSError):
+                folder.rmdir()
+
+
+def _exchange(staging: Path, target: Path) -> None:
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and swap(_AT_FDCWD, bytes(staging), _AT_FDCWD, bytes(target), _RENAME_EXCHANGE) == 0:
+        return
+    # Some file systems, such as NFS, cannot swap. There the folder is missing for a moment.
+    aside = target.rename(staging.with_name("old"))
+    try:
+        staging.rename(target)
+    except BaseException:
+        aside.rename(target)
+        raise
+    aside.rename(staging)

@@ -1,0 +1,66 @@
+"""Builds a bundle's shared library and its header."""
+
+import os
+import platform
+import tempfile
+from pathlib import Path
+from string import Template
+
+import tuner
+from tuner.cache import cache_path, staged
+from tuner.errors import BuildError
+from tuner.integrations.export.contents import listing
+from tuner.integrations.export.tables import encode_tables
+from tuner.runtime.native.build import SOURCE as LAUNCHER
+from tuner.runtime.native.build import run_compiler
+from tuner.runtime.sources import Served
+from tuner.toolkit import cuda_include_dir
+
+_NATIVE = Path(__file__).with_name("native")
+_FUNCTIONS = ("run", "prepare", "message")
+_FLAGS = ("-std=c++17", "-O2", "-fPIC", "-ffunction-sections", "-fdata-sections")
+# With its own copy of the C++ runtime, and every other symbol local, it clashes with nothing in a process.
+# It is never unloaded, since what it has put on the devices stays there.
+_LINK_FLAGS = ("-shared", "-s", "-static-libstdc++", "-static-libgcc", "-pthread", "-ldl")
+_LINKER_FLAGS = "--version-script=symbols,--gc-sections,--as-needed,-z,defs,-z,nodelete"
+
+
+def build_library(folder: Path, name: str, served: Served) -> None:
+    workloads = "\n".join(f" *   {line}" for line in listing(served.records))
+    shared = (_NATIVE / "call.h").read_text()
+    header = _filled("bundle.h.in", name=name, version=tuner.__version__, workloads=workloads, shared=shared)
+    public = "".join(f"{name}_{function}; " for function in _FUNCTIONS)
+    files = {
+        "bundle.h": header.encode(),
+        "bundle.cc": _filled("bundle.cc.in", name=name).encode(),
+        "symbols": f"{{ global: {public}local: *; }};\n".encode(),
+        **encode_tables(served),
+    }
+    library = f"lib{name}.so"
+    inputs = ["bundle.cc", _dispatcher().absolute(), f"-Wl,{_LINKER_FLAGS},-soname,{library}"]
+    with tempfile.TemporaryDirectory() as scratch:
+        for file, content in files.items():
+            Path(scratch, file).write_bytes(content)
+        run_compiler("a bundle", [*_FLAGS, *inputs, *_LINK_FLAGS, "-o", folder / library], scratch)
+    (folder / f"{name}.h").write_text(header)
+
+
+def _filled(template: str, **values: str) -> str:
+    return Template((_NATIVE / template).read_text()).substitute(values)
+
+
+def _dispatcher() -> Path:
+    """The object file that is the same in every bundle."""
+    sources = map(Path.read_bytes, (LAUNCHER, *sorted(_NATIVE.glob("*.h")), _NATIVE / "dispatch.cc"))
+    host = platform.machine(), *platform.libc_ver(), run_compiler("a bundle", ["--version"])
+    path = cache_path("dispatcher", ".o", *sources, *host, os.environ.get("CXX", ""), *_FLAGS)
+    if not path.exists():
+        includes = f"-I{cuda_include_dir()}", f"-I{LAUNCHER.parent}"
+        try:
+            with staged(path) as staging:
+                run_compiler("a bundle", [*_FLAGS, *includes, "-c", _NATIVE / "dispatch.cc", "-o", staging])
+        except OSError as error:
+            raise BuildError(
+                f"cannot build a bundle: {error}; set TUNER_CACHE to a writable folder"
+            ) from error
+    return path
