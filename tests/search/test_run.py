@@ -14,6 +14,7 @@ from tuner.database import Database, Environment, Failure, Outcome, Record, Stat
 from tuner.hardware import A100, H100
 from tuner.rules.wgmma import WGMMA
 from tuner.search.budget import Budget
+from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm
 
 GEMM = Gemm(512, 512, 512)
@@ -77,7 +78,8 @@ def test_near_the_power_limit_a_heat_picks_the_finalists(db):
     jobs.on_heat = lambda schedule: 190.0 if schedule == jobs.heats[0][-1] else 200.0
     (result,) = tune(db, [Gemm(4096, 4096, 4096)], jobs, rules="wgmma")
     assert len(jobs.heats[0]) > 3
-    assert jobs.finals == [[result.schedule]] == [jobs.heats[0][-1:]]
+    assert jobs.finals == [[result.schedule], [SAFE_SCHEDULE]]
+    assert result.schedule == jobs.heats[0][-1]
 
 
 def test_a_heat_that_fails_leaves_the_short_timings_to_pick(db):
@@ -92,7 +94,8 @@ def test_fast_finalists_that_fail_never_win_and_stay_out(db):
     jobs.on_final = lambda schedule: None if schedule == jobs.measured[-1] else WRONG
     (result,) = tune(db, [GEMM], jobs, rules="wgmma")
     assert result.schedule == jobs.measured[-1]
-    assert sum(trial.outcome is Outcome.WRONG_RESULT for trial in stored(db, "trials")) == 11
+    wrong = [trial.schedule for trial in stored(db, "trials") if trial.outcome is Outcome.WRONG_RESULT]
+    assert sorted(map(str, wrong)) == sorted(map(str, [*jobs.measured[:11], SAFE_SCHEDULE]))
     assert tune(db, [GEMM], again := FakeJobs(), rules="wgmma") == [result]
     assert again.finals == []
 
@@ -149,7 +152,7 @@ def test_an_old_winner_that_is_no_longer_legal_is_shown_and_races_only_once(db):
     assert "m64n96k16" in code_of(old, "cuda")
     runs = [FakeJobs(on_final=lambda each: 0.1 if each == schedule else None) for _ in range(2)]
     assert [tune(db, [GEMM], jobs)[0].schedule for jobs in runs] == [schedule, schedule]
-    assert [len(jobs.finals) for jobs in runs] == [1, 0]
+    assert [len(jobs.finals) for jobs in runs] == [2, 0]  # the safe kernel has one too
 
 
 def test_a_search_with_a_promise_starts_from_the_winner_without_it(db):

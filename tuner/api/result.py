@@ -15,3 +15,4 @@ class Result:
     time_us: float | None = None  # only if measured
     schedule: Schedule | None = None
     reason: str = ""  # why it is unsupported, or failed
+    first_m: int | None = None  # after a sweep, it stands for every M from this up to its own

@@ -22,6 +22,8 @@ from tuner.search.shape import ShapeSearch
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
+CARD_FAILURES = CudaError, WorkerDiedError, WorkerTimeoutError
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -49,19 +51,25 @@ class Listener:
     def finished(self, result: Result) -> None:
         """A shape has its result."""
 
+    def swept(self, result: Result) -> None:
+        """Some more of a range of M has its record."""
+
 
 class Run:
     def __init__(self, machine: Machine, settings: Settings, listener: Listener) -> None:
         self.machine, self.settings = machine, settings
         self.budget = Budget(settings.budget_s)
         self.measures = not machine.absence and settings.trials > 0
-        self._listener = listener
+        self.listener = listener
 
-    def tune(self, gemms: Sequence[Gemm], database: Database, jobs: Jobs) -> list[Result]:
-        """A result for each workload. Ctrl-C sets `budget.interrupted`, and the rest are not tuned."""
+    def tune(self, gemms: Sequence[Gemm], database: Database, jobs: Jobs, spared: int = 0) -> list[Result]:
+        """A result for each workload. Ctrl-C sets `budget.interrupted`, and the rest are not tuned.
+
+        `spared` is how many shapes' shares of the budget to leave for later.
+        """
         refusals = [self._refusal(gemm) for gemm in gemms]
-        shapes_left, results = refusals.count(""), []
-        with _stopping_on_interrupt(self.budget):
+        shapes_left, results = refusals.count("") + spared, []
+        with stopping_on_interrupt(self.budget):
             for gemm, refusal in zip(gemms, refusals, strict=True):
                 if refusal:
                     result = Result(
@@ -72,7 +80,7 @@ class Run:
                     shapes_left -= 1
                     result = self._tune_shape(gemm, database, jobs)
                 results.append(result)
-                self._listener.finished(result)
+                self.listener.finished(result)
         return results
 
     def _refusal(self, gemm: Gemm) -> str:
@@ -88,15 +96,15 @@ class Run:
         search = ShapeSearch(space, ledger, jobs, self.budget, self.settings.seed)
 
         def progressed() -> None:
-            self._listener.progressed(gemm, ledger.measured, min(ledger.times_us().values(), default=None))
+            self.listener.progressed(gemm, ledger.measured, min(ledger.times_us().values(), default=None))
 
         progressed()
         try:
             record = search.measure(self.settings.trials, progressed) if self.measures else search.predict()
-        except (CudaError, WorkerDiedError, WorkerTimeoutError) as error:
-            return self._failed(gemm, f"the card failed, and a later run can try again: {error}")
+        except CARD_FAILURES as error:
+            return self._failed(gemm, card_failure(error))
         if record is not None:
-            return _result_of(gemm, record)
+            return result_of(gemm, record)
         if self.budget.interrupted:
             return self._failed(gemm, "interrupted before it had a record")
         if not self.budget.run_left_s:
@@ -107,7 +115,11 @@ class Run:
         return Result(gemm=gemm, gpu=self.machine.gpu.name, status="failed", reason=reason)
 
 
-def _result_of(gemm: Gemm, record: Record) -> Result:
+def card_failure(error: Exception) -> str:
+    return f"the card failed, and a later run can try again: {error}"
+
+
+def result_of(gemm: Gemm, record: Record) -> Result:
     return Result(
         gemm=gemm,
         gpu=record.gpu.name,
@@ -118,7 +130,7 @@ def _result_of(gemm: Gemm, record: Record) -> Result:
 
 
 @contextmanager
-def _stopping_on_interrupt(budget: Budget) -> Iterator[None]:
+def stopping_on_interrupt(budget: Budget) -> Iterator[None]:
     """The first Ctrl-C lets the shape in hand have its final. The second raises KeyboardInterrupt."""
     is_main = threading.current_thread() is threading.main_thread()
     if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.machine import find_machine
+from tuner.api.ranges import tune_ranges
 from tuner.api.result import Result
 from tuner.api.run import Listener, Run, Settings
 from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
 from tuner.jobs import LocalJobs
 from tuner.rules.families import families_named
+from tuner.shapes import m_ranges
 from tuner.workload import Gemm
 
 
@@ -23,22 +25,31 @@ def tune(
     budget: float | None = None,
     rules: str | Iterable[str] | None = None,
     seed: int = 0,
+    m: str | int | Iterable[int] | None = None,
 ) -> list[Result]:
     """Tunes each workload, stores the winners in `db`, and returns a result for each, in order.
 
     The options are those of `tune-gemm`. Without a GPU the results are `predicted`. A workload that cannot
     be tuned is a result too, with its reason. Ctrl-C stores what was measured, then raises as usual.
+
+    `m`, such as `range(1, 8193)` or `"1..8192"`, takes the place of each workload's own M. There is then a
+    result for each record that serves those M.
     """
     workloads = list(gemms) if isinstance(gemms, Iterable) else [gemms]
     if strangers := [item for item in workloads if not isinstance(item, Gemm)]:
         raise InputError(f"tune takes a list of tuner.Gemm, and got {strangers[0]!r}")
+    ranges = None if m is None else m_ranges(m)
     run = Run(find_machine(target), Settings(families_named(rules), trials, budget, seed), Listener())
-    results = tune_here(run, workloads, db)
+    results = tune_here(run, workloads, db, ranges)
     if run.budget.interrupted:
         raise KeyboardInterrupt
     return results
 
 
-def tune_here(run: Run, gemms: list[Gemm], db: str | os.PathLike[str]) -> list[Result]:
+def tune_here(
+    run: Run, gemms: list[Gemm], db: str | os.PathLike[str], ranges: list[range] | None = None
+) -> list[Result]:
     with Database(db, create=True) as database, LocalJobs(run.machine.gpu) as jobs:
+        if ranges is not None:
+            return tune_ranges(run, gemms, ranges, database, jobs)
         return run.tune(gemms, database, jobs)

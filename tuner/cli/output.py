@@ -36,13 +36,18 @@ def note(text: str) -> None:
     print(text, file=sys.stderr)
 
 
-def shape_cells(gemm: Gemm) -> list[str]:
+def size_text(gemm: Gemm, first_m: int | None) -> str:
+    """With the range of M that its record serves, if that has several."""
+    return gemm.size_text if first_m in (None, gemm.m) else f"{first_m}..{gemm.size_text}"
+
+
+def shape_cells(gemm: Gemm, first_m: int | None = None) -> list[str]:
     """A word for each of `SHAPE_HEADINGS`. Further columns are marks within these, so that none moves."""
     options = gemm.options()
     types = gemm.dtype + (f"*{gemm.b_dtype}" if "b_dtype" in options else "")
     types += "" if gemm.out_dtype == gemm.dtype else f">{gemm.out_dtype}"
     return [
-        ",".join([gemm.size_text, *_marks(options, _SHAPE_MARKS)]),
+        ",".join([size_text(gemm, first_m), *_marks(options, _SHAPE_MARKS)]),
         ",".join([types, *_marks(options, _TYPE_MARKS)]),
         ",".join([gemm.b_layout, *_marks(options, _B_MARKS)]),
     ]

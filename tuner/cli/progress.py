@@ -10,6 +10,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from tuner.api.result import Result
 from tuner.api.run import Listener
+from tuner.cli.output import size_text
 from tuner.workload import Gemm
 
 
@@ -59,6 +60,14 @@ class ProgressBar(Listener):
 
     def finished(self, result: Result) -> None:
         self._done += 1
+        self._print(f"[{self._done}/{self._shapes}] {result.gemm}", result)
+
+    def swept(self, result: Result) -> None:
+        text = f"[sweep] {size_text(result.gemm, result.first_m)}"
+        self._bar.update(self._task, description=text)
+        self._print(text, result)
+
+    def _print(self, what: str, result: Result) -> None:
         seconds, self._started = time.monotonic() - self._started, time.monotonic()
         outcome = result.status if result.time_us is None else f"{result.time_us:.2f} µs"
-        self._bar.console.print(f"[{self._done}/{self._shapes}] {result.gemm}: {outcome} ({seconds:.1f} s)")
+        self._bar.console.print(f"{what}: {outcome} ({seconds:.1f} s)")

@@ -9,11 +9,11 @@ import typer
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.result import Result
 from tuner.cli import output
-from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
+from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, with_column_flags
 from tuner.database import DEFAULT_PATH
 from tuner.hardware import Gpu
 from tuner.rules.families import describe, families_named
-from tuner.shapes import read_shapes
+from tuner.shapes import m_ranges, read_shapes
 
 
 @with_column_flags
@@ -35,18 +35,22 @@ def tune(
     ] = None,
     seed: Annotated[int, typer.Option(metavar="N", help="Seeds the search.")] = 0,
     as_json: Json = False,
+    m: MRanges = None,
     *,
     columns: dict[str, Any],
 ) -> None:
     """Tune each shape, and store the winners."""
-    gemms = read_shapes(sources or [], columns, output.note)
+    ranges = None if m is None else m_ranges(m)
+    gemms = read_shapes(sources or [], columns, output.note, any_m=ranges is not None)
     # XGBoost and the CUDA bindings take a second to import, which no other command needs.
     from tuner.api.machine import find_machine
+    from tuner.api.ranges import anchored
     from tuner.api.run import Run, Settings
     from tuner.api.tuning import tune_here
     from tuner.cli.progress import ProgressBar
 
-    machine, bar = find_machine(target), ProgressBar(len(gemms), trials)
+    searches = len(gemms if ranges is None else anchored(gemms, ranges))
+    machine, bar = find_machine(target), ProgressBar(searches, trials)
     run = Run(machine, Settings(families_named(rules), trials, budget, seed), bar)
     if run.measures:
         output.note(f"Measuring on {machine.gpu.name}.")
@@ -55,7 +59,7 @@ def tune(
             f"Not measuring: {machine.absence or '--trials is 0'}. Predicting for {machine.gpu.name}."
         )
     with bar:
-        results = tune_here(run, gemms, db)
+        results = tune_here(run, gemms, db, ranges)
     _print_results(results, machine.gpu, as_json)
     _print_summary(results, db)
     if run.budget.interrupted:
@@ -68,11 +72,12 @@ def _print_results(results: list[Result], gpu: Gpu, as_json: bool) -> None:
     if as_json:
         for each in results:
             fields = {"status": each.status, "time_us": each.time_us, "gpu": each.gpu, "reason": each.reason}
-            output.print_json(each.gemm, each.schedule, **fields)
+            swept = {} if each.first_m is None else {"first_m": each.first_m}
+            output.print_json(each.gemm, each.schedule, **fields, **swept)
         return
     rows = [
         [
-            *output.shape_cells(each.gemm),
+            *output.shape_cells(each.gemm, each.first_m),
             each.status,
             *output.speed_cells(each.gemm, gpu, each.time_us),
             each.reason if each.schedule is None else describe(each.schedule),

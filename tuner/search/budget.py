@@ -12,7 +12,7 @@ class Budget:
         self._shape_end = self._end
         self.interrupted = False
 
-    def start_shape(self, shapes_left: int) -> None:
+    def start_shape(self, shapes_left: float) -> None:
         """An equal share of what is left, so that time which one shape does not use goes to the rest."""
         self._shape_end = self._clock() + self.run_left_s / shapes_left
 

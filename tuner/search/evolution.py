@@ -43,6 +43,15 @@ class Evolution:
         self._taken.add(schedule)
         self._tile_tries[self._features_of(schedule).tile] += 1
 
+    def adopt(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
+        """Lets the winners of other workloads breed here, and takes the `count` most promising."""
+        fresh = [each for each in dict.fromkeys(schedules) if self.is_open(each)]
+        self._admit(fresh)
+        picks = sorted(fresh, key=self._scores.__getitem__, reverse=True)[:count]
+        for schedule in picks:
+            self.take(schedule)
+        return picks
+
     def learn(self, times_us: Mapping[Schedule, float]) -> None:
         """`times_us` holds every measurement of the workload so far. The seeds get another chance."""
         self._model.refit([Sample(self._features_of(schedule), time) for schedule, time in times_us.items()])

@@ -26,13 +26,19 @@ TRAFFIC_COST = 1.5
 def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Schedule]:
     """The fastest, and each family's fastest."""
     times = ledger.times_us()
-    ranked = sorted(times, key=times.__getitem__)
-    close = [schedule for schedule in ranked if times[schedule] <= MARGIN * times[ranked[0]]]
+    ranked, close = sorted(times, key=times.__getitem__), close_trials(ledger, MARGIN)
     if close and is_power_limited(ledger.gemm, ledger.gpu):
         has_time = budget.shape_left_s > HEAT_S + HEAT_CALLS * times[close[0]] / 1e6
         close = _through_a_heat(ledger, jobs, built, close) if has_time else close[:POWER_LIMITED_FINALISTS]
     family_leaders = {schedule.rule: schedule for schedule in (*reversed(ranked), *reversed(close))}
     return list(dict.fromkeys([*close[:FINALISTS], *family_leaders.values()]))
+
+
+def close_trials(ledger: Ledger, margin: float) -> list[Schedule]:
+    """The fastest first."""
+    times = ledger.times_us()
+    ranked = sorted(times, key=times.__getitem__)
+    return [schedule for schedule in ranked if times[schedule] <= margin * times[ranked[0]]]
 
 
 def build_missing(
@@ -43,33 +49,38 @@ def build_missing(
     return {each: built[each] if each in built else builds[each].result() for each in schedules}
 
 
-def _through_a_heat(
-    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule]
-) -> list[Schedule]:
+def heat_scores(
+    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule], count: int
+) -> dict[Schedule, float]:
     """Near the power limit, short and sustained timings both swing by 2%, and rested ones by a tenth of that.
 
-    Those miss the energy that a tiling spends on fetching, so each gets a handicap for it.
+    Those miss the energy that a tiling spends on fetching, so each gets a handicap for it. There are no
+    scores if the heat fails, or has one runner.
     """
-    shapes = {each: family_of(each).footprint(ledger.gemm, each, ledger.gpu) for each in close}
-    runners = _first_of_each_tiling(close, shapes, HEAT_RUNNERS_OF_A_TILING)[:HEAT_RUNNERS]
+    runners = _first_of_each_tiling(ledger, close, HEAT_RUNNERS_OF_A_TILING)[:count]
     results = build_missing(ledger, jobs, built, runners)
     kernels = {each: kernel for each, kernel in results.items() if isinstance(kernel, Kernel)}
     rested = jobs.heat(ledger.gemm, list(kernels.values())).result() if len(kernels) > 1 else None
     if rested is None or isinstance(rested, Failure):  # the final finds whose fault it was
-        return runners[:POWER_LIMITED_FINALISTS]
-    scores = {each: time * _handicap(shapes[each]) for each, time in zip(kernels, rested, strict=True)}
+        return {}
+    return {each: time * _handicap(ledger, each) for each, time in zip(kernels, rested, strict=True)}
+
+
+def _through_a_heat(
+    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule]
+) -> list[Schedule]:
+    if not (scores := heat_scores(ledger, jobs, built, close, HEAT_RUNNERS)):
+        return _first_of_each_tiling(ledger, close, HEAT_RUNNERS_OF_A_TILING)[:POWER_LIMITED_FINALISTS]
     ranked = sorted(scores, key=scores.__getitem__)
     leading = [each for each in ranked if scores[each] <= POWER_LIMITED_MARGIN * scores[ranked[0]]]
-    return _first_of_each_tiling(leading, shapes, 1)[:POWER_LIMITED_FINALISTS]
+    return _first_of_each_tiling(ledger, leading, 1)[:POWER_LIMITED_FINALISTS]
 
 
-def _first_of_each_tiling(
-    schedules: list[Schedule], shapes: Mapping[Schedule, Footprint], count: int
-) -> list[Schedule]:
+def _first_of_each_tiling(ledger: Ledger, schedules: list[Schedule], count: int) -> list[Schedule]:
     seen: Counter[tuple[object, ...]] = Counter()
     kept = []
     for schedule in schedules:
-        shape = shapes[schedule]
+        shape = _footprint(ledger, schedule)
         tiling = (schedule.rule, shape.tile_m, shape.tile_n, shape.cluster_m, shape.cluster_n)
         seen[key := (*tiling, shape.cluster_k, shape.split_k, shape.stream_k)] += 1
         if seen[key] <= count:
@@ -77,5 +88,12 @@ def _first_of_each_tiling(
     return kept
 
 
-def _handicap(shape: Footprint) -> float:
+def _footprint(ledger: Ledger, schedule: Schedule) -> Footprint:
+    return family_of(schedule).footprint(ledger.gemm, schedule, ledger.gpu)
+
+
+def _handicap(ledger: Ledger, schedule: Schedule) -> float:
+    if not is_power_limited(ledger.gemm, ledger.gpu):
+        return 1.0
+    shape = _footprint(ledger, schedule)
     return 1 + TRAFFIC_COST * (1 / (shape.tile_m * shape.cluster_m) + 1 / (shape.tile_n * shape.cluster_n))

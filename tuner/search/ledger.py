@@ -23,8 +23,8 @@ _Row = TypeVar("_Row", Trial, Record)
 class Ledger:
     def __init__(self, database: Database, space: Space, environments: Environments) -> None:
         self.gemm, self.gpu, self.environments = space.gemm, space.gpu, environments
-        self.rules = tuple(space.families)
-        self._database = database
+        self.space, self.rules = space, tuple(space.families)
+        self.database = database
         trials = map(_completed, database.trials(self.gemm, self.gpu))
         # A schedule's last trial stands, since a final can overturn the first.
         self.trials = {
@@ -47,7 +47,7 @@ class Ledger:
             trial = Trial(*context, result.outcome, None, result.detail, self.rules)
         else:
             trial = Trial(*context, Outcome.TIMED, result, "", self.rules)
-        self._database.add_trial(trial)
+        self.database.add_trial(trial)
         if schedule.rule in self.rules and self.is_current(trial):
             self.trials[schedule] = trial
 
@@ -68,7 +68,7 @@ class Ledger:
         """Of every family, searched or not."""
         return [
             _completed(record)
-            for record in self._database.records(self.gemm, self.gpu)
+            for record in self.database.records(self.gemm, self.gpu)
             if record.status is status
         ]
 
@@ -78,12 +78,20 @@ class Ledger:
         return [
             _completed(record).schedule
             for gemm in gemms
-            for record in sorted(self._database.records(gemm, self.gpu), key=lambda record: record.rank)
+            for record in sorted(self.database.records(gemm, self.gpu), key=lambda record: record.rank)
             if record.status is Status.MEASURED
         ]
 
     def replace_records(self, status: Status, records: list[Record], rules: Iterable[str]) -> None:
-        self._database.replace_records(self.gemm, self.gpu, status, records, rules)
+        """A new winner goes on serving the M that a sweep gave to the old one."""
+        if first_m := min((each.first_m for each in self.records(status) if each.first_m), default=None):
+            records = [replace(each, first_m=min(first_m, each.first_m or first_m)) for each in records]
+        self.database.replace_records(self.gemm, self.gpu, status, records, rules)
+
+    def cover_from(self, first_m: int) -> None:
+        """Has its measured records serve every M from `first_m` up to their own."""
+        records = [replace(each, first_m=first_m) for each in self.records(Status.MEASURED)]
+        self.replace_records(Status.MEASURED, records, ())
 
     def best_record(self, status: Status) -> Record | None:
         """Among the families that are searched."""
@@ -94,7 +102,7 @@ class Ledger:
     def history(self) -> list[list[Sample]]:
         """The current measurements of other workloads on this card."""
         groups: dict[Gemm, list[Sample]] = defaultdict(list)
-        for trial in self._database.trials(gpu=self.gpu, newest=HISTORY_TRIALS):
+        for trial in self.database.trials(gpu=self.gpu, newest=HISTORY_TRIALS):
             if trial.time_us is not None and trial.gemm != self.gemm and self.is_current(trial):
                 groups[trial.gemm].append(
                     Sample(features_of(trial.gemm, trial.schedule, self.gpu), trial.time_us)

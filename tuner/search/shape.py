@@ -11,6 +11,7 @@ from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer
 from tuner.search.final import hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
+from tuner.search.safe import SafeKernel
 from tuner.search.space import Space
 
 FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
@@ -31,11 +32,14 @@ class ShapeSearch:
             # Until one candidate is right, the shape borrows from those that follow.
             return budget.shape_left_s <= 1.5 * race_s if ledger.times_us() else not budget.run_left_s
 
-        explorer = Explorer(ledger, self._jobs, trials)
+        safe, explorer = SafeKernel(ledger, self._jobs), Explorer(ledger, self._jobs, trials)
         if explorer.wanted:
             explorer.run(self._evolution(), must_stop, progressed)
         hold_final(ledger, self._jobs, explorer.kernels, race_s, budget)
-        return ledger.best_record(Status.MEASURED)
+        record = ledger.best_record(Status.MEASURED)
+        if record is not None and not budget.interrupted:
+            safe.keep()
+        return record
 
     def predict(self) -> Record | None:
         """Compiles the model's best pick that builds cleanly, unless a measured record stands already."""

@@ -141,6 +141,11 @@ class Gemm:
         return self.dtype in FLOAT8 and not self.fast_math
 
     @property
+    def sums_in_order(self) -> bool:
+        """Whether every kernel must add K's products first to last. Integer sums are exact in any order."""
+        return self.batch_invariant and self.compute_dtype != INTEGER
+
+    @property
     def is_gated(self) -> bool:
         return "swiglu" in self.epilogue.split("+")
 

@@ -40,6 +40,8 @@ def refusals(gemm: Gemm, gpu: Gpu) -> Iterator[str]:
             f"{gpu.arch} has no float8 tensor cores: use int8, float16 or bfloat16 inputs, "
             "or a card of sm_89 or later, such as an L40S or an H100"
         )
+    if gemm.sums_in_order and gpu.architecture.has_wgmma:
+        yield "batch invariance needs one instruction at every M, which on Hopper is wgmma"
     if gemm.chain is not None:
         yield "the mma rule runs a chain only as two products"
 
@@ -93,6 +95,8 @@ def _beyond_the_shape(geometry: Geometry) -> Iterator[str]:
     decisions = geometry.decisions
     if decisions.small_instruction >= len(mmas_for(geometry.gemm)):
         yield f"mma.sync has only one size for {geometry.gemm.dtype}"
+    if geometry.gemm.sums_in_order and (decisions.split_k > 1 or decisions.small_instruction):
+        yield "batch invariance allows no split of K, and one size of instruction"
     if decisions.split_k > geometry.k_tiles:
         yield f"cannot cut {geometry.k_tiles} tiles of K into {decisions.split_k} slices"
     if geometry.slices * geometry.slice_tiles * geometry.tile_k - 1 > INT32_MAX:

@@ -31,6 +31,7 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
     steps = ceil_div(gemm.k, mmas_for(gemm)[0].k)
     k_tiles = ceil_div(steps, min(DOMAINS["k_steps"]))
     fewest_blocks = gemm.batch * ceil_div(gemm.m * gemm.n, LARGEST_TILE_AREA)
+    most_slices = 1 if gemm.sums_in_order else min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks)
     return {
         "warps_m": up_to(rows // MMA_M, DOMAINS["warps_m"]),
         "warps_n": up_to(columns // MMA_M, DOMAINS["warps_n"]),
@@ -39,10 +40,10 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
         "k_steps": up_to(2 * steps - 1, DOMAINS["k_steps"]),
         "stages": up_to(k_tiles + 1, (2, 3, 4, 5, 6, 8)),
         "group_m": up_to(ceil_div(gemm.m, MMA_M), (1, 2, 4, 8, 16)),
-        "split_k": up_to(min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks), SPLITS),
+        "split_k": up_to(most_slices, SPLITS),
         "max_alignment": (WIDEST_ACCESS_BYTES,),
         "dependent_launch": (0, 1) if gpu.architecture.has_wgmma else (0,),
-        "small_instruction": tuple(range(len(mmas_for(gemm)))),
+        "small_instruction": (0,) if gemm.sums_in_order else tuple(range(len(mmas_for(gemm)))),
         "any_pitch": (int(not is_dense_product(gemm)),),
     }
 

@@ -116,6 +116,8 @@ def _misfits(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield f"{demands.in_registers.upper()} goes through registers, so swap must be {demands.swaps[0]}"
     if group and d.tile_k % group and group % d.tile_k:
         yield "tile_k must be a multiple or a divisor of the group size"
+    if gemm.sums_in_order and (d.slices > 1 or d.stream_k):
+        yield "batch invariance allows no split of K"
     if gemm.promotes and d.columns > MOST_PROMOTED_COLUMNS and d.columns % (2 * wgmma.COLUMN_STEP):
         yield f"a float8 tile of more than {MOST_PROMOTED_COLUMNS} columns must halve into whole instructions"
     if d.defer_store and byte_width(gemm.out_dtype) == 1:

@@ -20,7 +20,8 @@ LEAST_SLICE_STEPS = 2  # a shorter slice spends more on its partial sums than on
 
 def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
     size, widths = byte_width(gemm.dtype), instruction_of(gemm).columns
-    most_slices = min(
+    may_split = not gemm.sums_in_order
+    most_slices = may_split * min(
         2 * gpu.multiprocessors // ceil_div(gemm.batch * gemm.m * gemm.n, LARGEST_TILE_AREA),
         gemm.k * size // (LEAST_SLICE_STEPS * tma.MAX_SWIZZLE_BYTES),
     )
@@ -44,7 +45,7 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
         "cluster_n": (1, 2, 4),
         "cluster_k": [split for split in CLUSTER_SPLITS if split <= max(most_slices, 1)],
         "split_k": [split for split in WORKSPACE_SPLITS if split <= max(most_slices // 4, 1)],
-        "stream_k": (0, 1),
+        "stream_k": range(1 + may_split),
         "residents": (0, 1, 2),
         "group_m": up_to_cover((1, 2, 4, 8, 16, 32), ceil_div(gemm.m, wgmma.ROWS)),
         "group_columns": (0, 1) if min(gemm.m, gemm.n) > wgmma.MAX_COLUMNS else (0,),

@@ -1,0 +1,54 @@
+"""The kernel for any M at any alignment."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, tune
+from tests.support.kinds import workload
+from tuner.compiler.build import build
+from tuner.database import Database, Failure, Outcome, Status
+from tuner.hardware import H100
+from tuner.plan.expression import evaluate
+from tuner.runtime.values import dense_others, dense_variables
+from tuner.search.safe import SAFE_SCHEDULE, checked_workload
+from tuner.workload import Gemm, byte_width
+
+GEMM = Gemm(512, 512, 512)
+
+
+def safe_records(db):
+    with Database(db) as database:
+        assert Status.SAFE not in {record.status for record in database.records()}
+        return database.safe_records()
+
+
+def test_workloads_that_differ_in_m_or_their_promise_share_one(tmp_path):
+    db, gemms = tmp_path / "records.db", [GEMM, replace(GEMM, m=1), replace(GEMM, constant_b=True)]
+    tune(db, gemms, jobs := FakeJobs(), trials=2)
+    assert [(each.gemm, each.schedule) for each in safe_records(db)] == [(GEMM.any_m, SAFE_SCHEDULE)]
+    assert jobs.finals.count([SAFE_SCHEDULE]) == 1
+    tune(db, [GEMM], FakeJobs(), trials=2, machine=replace(MACHINE, driver="13.1"))
+    assert [each.environment.driver for each in safe_records(db)] == ["13.1"]
+
+
+def test_one_that_fails_the_gate_is_not_kept_and_costs_no_winner(tmp_path):
+    wrong, db = Failure(Outcome.WRONG_RESULT, "planted"), tmp_path / "records.db"
+    jobs = FakeJobs(on_final=lambda schedule: wrong if schedule == SAFE_SCHEDULE else None)
+    (result,) = tune(db, [GEMM], jobs, trials=2)
+    assert (result.status, safe_records(db)) == ("measured", [])
+    with Database(db) as database:
+        assert [trial.outcome for trial in database.trials(checked_workload(GEMM))] == [wrong.outcome]
+
+
+@pytest.mark.parametrize(
+    "gemm",
+    [GEMM, Gemm(1, 512, 512, "int8"), workload("addend-batch", 1, 208, 560), replace(GEMM, a_layout="km")],
+)
+def test_it_compiles_and_takes_odd_sizes_pitches_and_addresses(gemm):
+    kernel, odd = build(checked_workload(gemm), SAFE_SCHEDULE, H100), replace(gemm, m=100_003)
+    addresses = (byte_width(dtype) for dtype in (gemm.dtype, gemm.b_dtype, gemm.out_dtype))
+    values = dense_variables(odd, H100.multiprocessors, *addresses, 0)._asdict()
+    values |= dense_others(odd, {extra.name: 4 for extra in odd.extras}, dict.fromkeys(odd.numbers, 1))
+    values |= {name: values[name] | 1 for name in values if name.endswith(("_pitch", "_batch_stride"))}
+    assert [guard.needs for guard in kernel.plan.guards if not evaluate(guard.condition, values)] == []

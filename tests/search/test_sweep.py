@@ -1,0 +1,168 @@
+"""Ranges of M, on a fake stopwatch."""
+
+import itertools
+from dataclasses import replace
+
+import pytest
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, make_run, tune
+from tests.support.schedules import wgmma
+from tuner.api.machine import Machine
+from tuner.api.ranges import tune_ranges
+from tuner.database import Database, Failure, Outcome, best_records
+from tuner.errors import CudaError
+from tuner.hardware import H100
+from tuner.rules.families import FAMILIES, family_of
+from tuner.runtime.spans import span_at, spans_of
+from tuner.search.probe import step_end
+from tuner.search.space import Space
+from tuner.search.sweep import anchors
+from tuner.workload import Gemm
+
+GEMM = Gemm(1, 4096, 512, b_layout="nk")
+SIZES = range(900, 1200)
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "records.db"
+
+
+def sweep(db, jobs, *ranges, gemm=GEMM, run=None, rules="wgmma", **settings):
+    with Database(db, create=True) as database:
+        return tune_ranges(run or make_run(6, rules, **settings), [gemm], ranges or [SIZES], database, jobs)
+
+
+def spans(db):
+    with Database(db) as database:
+        return spans_of(best_records(database.records()))
+
+
+def covered(results):
+    return [m for result in results for m in range(result.first_m, result.gemm.m + 1)]
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [(range(1, 8193), [16, 128, 1024, 8192]), (range(1, 9), [8]), (range(100, 2001), [128, 1024, 2000])],
+)
+def test_whole_searches_lie_on_one_ladder_and_at_the_end(sizes, expected):
+    assert anchors(sizes) == expected
+
+
+@pytest.mark.parametrize(("m", "end"), [(129, 1024), (1024, 1024), (1025, 2048)])
+def test_a_step_ends_with_its_last_wave(m, end):
+    """A wave holds 8 rows of 16 tiles."""
+    space = Space(Gemm(m, 4096, 65536), replace(H100, memory_gb_per_s=10**6), [FAMILIES["wgmma"]])
+    assert step_end(space, wgmma(128, 256, 64, 4, consumers=2, cluster_m=2)) == end
+
+
+def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
+    results = sweep(db, jobs := FakeJobs())
+    assert covered(results) == list(SIZES)
+    assert 2 < len(results) < 12
+    assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
+    served = [span for span in spans(db) if span.is_tuned]
+    assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [
+        (result.first_m, result.gemm.m, result.schedule) for result in results
+    ]
+    assert sweep(db, again := FakeJobs()) == results
+    assert (again.measured, again.finals) == ([], [])
+
+
+def test_there_is_no_cliff_past_a_wave(db):
+    def time_us(m, schedule):
+        return made_up_us(replace(GEMM, m=m, k=4096), schedule)
+
+    sweep(db, FakeJobs(), gemm=replace(GEMM, k=4096), run=make_run(32, "wgmma"))
+    table = spans(db)
+    times = [time_us(m, span_at(m, table).record.schedule) for m in SIZES]
+    assert max(later / earlier for earlier, later in itertools.pairwise(times)) < 1.3
+    stretched = [time_us(m, span_at(1024, table).record.schedule) for m in (1024, SIZES[-1])]
+    assert stretched[1] / stretched[0] > 1.3
+
+
+def test_single_sizes_are_searched_as_shapes_are(db):
+    results = sweep(db, jobs := FakeJobs(), range(3, 4), range(700, 701))
+    assert [(result.gemm.m, result.first_m) for result in results] == [(3, None), (700, None)]
+    assert len(jobs.measured) == 12
+
+
+def test_without_a_card_the_whole_searches_are_predicted(db):
+    results = sweep(db, jobs := FakeJobs(), machine=Machine(H100, absence="none"))
+    assert [(result.gemm.m, result.status) for result in results] == [
+        (1024, "predicted"),
+        (1199, "predicted"),
+    ]
+    assert jobs.measured == []
+
+
+def test_a_kernel_that_is_wrong_in_a_probe_never_serves(db):
+    jobs, wrong = FakeJobs(), set()
+
+    def every_other_is_wrong(schedule):
+        if len(jobs.measured) > 12 and schedule not in jobs.measured[:-1] and len(jobs.measured) % 2:
+            wrong.add(schedule)
+        return Failure(Outcome.WRONG_RESULT, "planted") if schedule in wrong else None
+
+    jobs.on_measure = every_other_is_wrong
+    results = sweep(db, jobs)
+    assert wrong
+    assert covered(results) == list(SIZES)
+    assert {result.status for result in results} == {"measured"}
+    assert not wrong & {span.record.schedule for span in spans(db)}
+
+
+@pytest.mark.parametrize("cause", ["interrupted", "the card failed"])
+def test_a_sweep_that_stops_names_what_is_left_and_goes_on_later(db, cause):
+    jobs, run = FakeJobs(), make_run(6, "wgmma")
+
+    def stop(_):
+        if len(jobs.measured) > 12:
+            run.budget.interrupt()
+            if cause != "interrupted":
+                raise CudaError("planted")
+
+    jobs.on_measure = stop
+    *done, rest = sweep(db, jobs, run=run)
+    assert (rest.status, covered([*done, rest])) == ("failed", list(SIZES))
+    assert cause in rest.reason
+    results = sweep(db, FakeJobs())
+    assert results[: len(done)] == done
+    assert ({result.status for result in results}, covered(results)) == ({"measured"}, list(SIZES))
+
+
+def test_a_better_winner_inherits_its_span(db):
+    first, *_ = sweep(db, FakeJobs())
+    (better,) = tune(db, [first.gemm], FakeJobs(), trials=40)
+    span = span_at(SIZES.start, spans(db))
+    assert better.schedule != first.schedule
+    assert (span.record.schedule, span.is_tuned) == (better.schedule, True)
+
+
+def test_a_slower_family_never_displaces_a_sweep_and_a_faster_one_does(db):
+    def slow_mma():
+        def time_us(schedule):
+            return 1e4 if schedule.rule == "mma" else None
+
+        return FakeJobs(on_measure=time_us, on_final=time_us)
+
+    for rules, served in (("mma", "mma"), (None, "wgmma"), ("mma", "wgmma")):
+        sweep(db, slow_mma(), rules=rules)
+        table = spans(db)
+        assert {span_at(m, table).record.schedule.rule for m in SIZES} == {served}
+
+
+def test_another_driver_sweeps_again(db):
+    sweep(db, FakeJobs())
+    assert covered(sweep(db, FakeJobs(), machine=replace(MACHINE, driver="13.1"))) == list(SIZES)
+    assert {span.record.environment.driver for span in spans(db)} == {"13.1"}
+
+
+def test_where_m_is_a_rows_length_spans_end_aligned_but_for_the_last(db):
+    results = sweep(db, FakeJobs(), gemm=replace(GEMM, a_layout="km"))
+    assert covered(results) == list(SIZES)
+    assert [result.gemm.m % 16 for result in results] == [0] * (len(results) - 1) + [SIZES[-1] % 16]
+    assert not any(
+        any(family_of(each.schedule).violations(each.gemm, each.schedule, H100)) for each in results
+    )

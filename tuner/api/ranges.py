@@ -1,0 +1,69 @@
+"""A run over ranges of M: whole searches at a few M of every shape, and then sweeps between them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from tuner.api.result import Result
+from tuner.api.run import CARD_FAILURES, Run, card_failure, result_of, stopping_on_interrupt
+from tuner.database import Database, Status, best_records
+from tuner.jobs import Jobs
+from tuner.rules.families import families_named
+from tuner.search.ledger import Ledger
+from tuner.search.probe import Proposer
+from tuner.search.space import Space
+from tuner.search.sweep import Sweep, anchors
+from tuner.workload import Gemm
+
+SWEEP_SHARES = 3  # of the budget, for each whole search in a sweep's range
+
+
+def anchored(gemms: Sequence[Gemm], ranges: Sequence[range]) -> list[Gemm]:
+    """The workloads that get a whole search."""
+    sizes = [m for each in ranges for m in anchors(each)]
+    return list(dict.fromkeys(replace(gemm, m=m) for gemm in gemms for m in sizes))
+
+
+def tune_ranges(
+    run: Run, gemms: Sequence[Gemm], ranges: Sequence[range], database: Database, jobs: Jobs
+) -> list[Result]:
+    """A result for each record that serves the ranges, and for each part of them that has none."""
+    parts = [(gemm, sizes) for gemm in dict.fromkeys(each.any_m for each in gemms) for sizes in ranges]
+    shares = [SWEEP_SHARES * len(anchors(sizes)) * (run.measures and len(sizes) > 1) for _, sizes in parts]
+    searched = {each.gemm: each for each in run.tune(anchored(gemms, ranges), database, jobs, sum(shares))}
+    results: list[Result] = []
+    with stopping_on_interrupt(run.budget):
+        for index, (gemm, sizes) in enumerate(parts):
+            own = [searched[replace(gemm, m=m)] for m in anchors(sizes)]
+            if shares[index] and all(each.schedule for each in own):
+                run.budget.start_shape(sum(shares[index:]) / shares[index])
+                own = list(_swept(run, own, sizes, database, jobs))
+            results += own
+    return results
+
+
+def _swept(
+    run: Run, searched: list[Result], sizes: range, database: Database, jobs: Jobs
+) -> Iterator[Result]:
+    gemm, gpu, environments = searched[0].gemm, run.machine.gpu, run.machine.environments()
+    winning = {each.schedule.rule for each in searched if each.schedule}
+    beaten = {family.name for family in run.settings.families} - winning
+
+    def ledger_at(m: int) -> Ledger:
+        return Ledger(database, Space(replace(gemm, m=m), gpu, families_named(winning)), environments)
+
+    measured = (each for each in database.records(gpu=gpu) if each.status is Status.MEASURED)
+    records = best_records(each for each in measured if each.gemm.any_m == gemm.any_m)
+    proposer = Proposer([each.schedule for each in records], run.settings.trials, run.settings.seed)
+    sweep, first_m = Sweep(ledger_at, records, beaten, jobs, run.budget, proposer), sizes.start
+    try:
+        for record in sweep.cover(sizes):
+            result = replace(result_of(replace(gemm, m=record.gemm.m), record), first_m=first_m)
+            run.listener.swept(result)
+            yield result
+            first_m = record.gemm.m + 1
+    except CARD_FAILURES as error:
+        sweep.problem = card_failure(error)
+    if first_m in sizes:
+        reason = f"these M borrow other records until the sweep is run again: {sweep.problem}"
+        last = replace(gemm, m=sizes[-1])
+        yield Result(gemm=last, gpu=gpu.name, status="failed", reason=reason, first_m=first_m)

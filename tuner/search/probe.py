@@ -1,0 +1,103 @@
+"""A short search at one M of a sweep: which kernel wins there, and up to which M it stays the best."""
+
+from collections.abc import Iterable
+from concurrent.futures import as_completed
+from dataclasses import replace
+from random import Random
+from typing import NamedTuple
+
+from tuner.database import Failure
+from tuner.jobs import Jobs
+from tuner.plan import Kernel, Schedule, ceil_div
+from tuner.rules.families import family_of
+from tuner.search.estimate import estimate
+from tuner.search.evolution import Evolution
+from tuner.search.finalists import close_trials, heat_scores
+from tuner.search.ledger import Ledger
+from tuner.search.model import CostModel
+from tuner.search.space import Space
+from tuner.workload.gemm import MAX_SIZE
+
+PROBES_TO_A_SEARCH = 16  # that take as many of the model's picks as one whole search
+PROBES_TO_A_FIT = 6  # of the model
+HEAT_MARGIN = 1.08
+HEAT_RUNNERS = 6
+TIE_MARGIN = 1.005  # within it the longer step wins, which saves a switch
+FLAT_MARGIN = 1.03
+LONGEST_SLOPE = 1.1  # how far M may grow past a step, as long as the time of a row does not
+STRIDES = 64  # of one step, about, where its rows of tiles are many
+
+
+class Winner(NamedTuple):
+    schedule: Schedule
+    last_m: int
+
+
+class Proposer:
+    """Chooses what a probe tries: winners at other M, which `known` collects, and the model's picks."""
+
+    def __init__(self, known: list[Schedule], trials: int, seed: int) -> None:
+        self.known, self._seed = known, seed
+        self._new_trials = ceil_div(trials, PROBES_TO_A_SEARCH)
+        self._probes = 0
+
+    def candidates(self, ledger: Ledger) -> list[Schedule]:
+        if self._probes % PROBES_TO_A_FIT == 0:
+            self._model = CostModel(ledger.history(), self._seed)
+        self._probes += 1
+        evolution = Evolution(ledger.space, self._model, Random(f"{self._seed} {ledger.gemm.key}"))
+        latest = evolution.adopt(self.known[-1:], 1)
+        others = evolution.adopt(self.known, self._new_trials // 2)
+        return [*latest, *others, *evolution.propose(self._new_trials)]
+
+
+class Probe:
+    """Its kernels start building at once. A schedule that the ledger has a trial for is not repeated."""
+
+    def __init__(self, ledger: Ledger, jobs: Jobs, schedules: Iterable[Schedule]) -> None:
+        self.ledger, self._jobs = ledger, jobs
+        new = (each for each in dict.fromkeys(schedules) if each not in ledger.trials)
+        self._builds = [(jobs.build(ledger.gemm, each), each) for each in new]
+
+    def measure(self) -> dict[Schedule, Kernel]:
+        """Commits a trial for each, and returns the kernels that were built."""
+        ledger, kernels, schedules = self.ledger, {}, dict(self._builds)
+        for build in as_completed(schedules):
+            result: Kernel | float | Failure = build.result()
+            if isinstance(result, Kernel):
+                kernels[schedules[build]] = result
+                result = self._jobs.measure(ledger.gemm, result).result()
+            ledger.add(schedules[build], result)
+        return kernels
+
+    def winner(self) -> Winner | None:
+        built = self.measure()
+        close = close_trials(self.ledger, HEAT_MARGIN)
+        if not close:
+            return None
+        scores = heat_scores(self.ledger, self._jobs, built, close, HEAT_RUNNERS)
+        ranked = sorted(scores, key=scores.__getitem__)
+        tied = [each for each in ranked if scores[each] <= TIE_MARGIN * scores[ranked[0]]] or close[:1]
+        winners = [Winner(each, step_end(self.ledger.space, each)) for each in tied]
+        return max(winners, key=lambda winner: winner.last_m)
+
+
+def step_end(space: Space, schedule: Schedule) -> int:
+    """The last M before the schedule's time jumps, by the estimate. It is the end of a row of tiles."""
+    gemm, gpu, family = space.gemm, space.gpu, family_of(schedule)
+    shape = family.footprint(gemm, schedule, gpu)
+    height = shape.tile_m * shape.cluster_m
+    stride = height * ceil_div(gemm.m, STRIDES * height)
+
+    def time_us(m: int) -> float:
+        return estimate(replace(gemm, m=m), shape, gpu).time_us
+
+    last = min(ceil_div(gemm.m, height) * height, MAX_SIZE)
+    step_us, row_us = time_us(last), time_us(gemm.m) / gemm.m
+    while (further := last + stride) <= MAX_SIZE:
+        is_flat = time_us(further) <= FLAT_MARGIN * step_us
+        is_slope = further <= LONGEST_SLOPE * gemm.m and time_us(further) / (last + 1) <= FLAT_MARGIN * row_us
+        if not (is_flat or is_slope) or any(family.violations(replace(gemm, m=further), schedule, gpu)):
+            break
+        last = further
+    return last
