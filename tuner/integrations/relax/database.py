@@ -25,9 +25,9 @@ from tuner.integrations.relax.stages import Unrecognised
 from tuner.workload import Gemm
 from tuner.workload.gemm import check_switch
 
-_ARCH = "tuner.arch"
-# TVM refuses a marked function, which binds no threads, and prints it with this.
-_ADVICE = "tuner.advice", "pass the module through tuner.relax.Database.link before compiling it"
+# Left as it is, a marked function would become a host loop over the card's memory. So the mark is a pragma
+# whose value, [architecture], TVM refuses to lower. Its error quotes the key.
+_MARK = "pragma_tuner: pass the module through tuner.relax.Database.link before compiling it"
 _OPAQUE = 8  # the `op_pattern` that is never fused
 
 
@@ -67,7 +67,8 @@ class Database(ms.database.PyDatabase):
         """Fuses a model's operators and serves what it can. The result goes to `tvm.compile`."""
         self.verdicts = {}
         with Target(target), self._outer():
-            return self.link(relax.transform.MetaScheduleApplyDatabase()(fused(module)))
+            module = fused(module, relax.backend.DispatchSampling(), relax.backend.DispatchSortScan())
+            return self.link(relax.transform.MetaScheduleApplyDatabase()(module))
 
     def link(self, module: tvm.IRModule) -> tvm.IRModule:
         """Follows `MetaScheduleApplyDatabase`, and puts the kernels in the module."""
@@ -97,8 +98,7 @@ class Database(ms.database.PyDatabase):
             return None
         sch = s_tir.Schedule(mod)
         root = sch.get_sblock(function.body.block.name_hint)
-        sch.annotate(root, _ARCH, str(target.attrs["arch"]))
-        sch.annotate(root, *_ADVICE)
+        sch.annotate(root, _MARK, [str(target.attrs["arch"])])
         return ms.database.TuningRecord(sch.trace, ms.database.Workload(mod), target=target)
 
     def __len__(self) -> int:
@@ -127,8 +127,8 @@ class Database(ms.database.PyDatabase):
 def _marked(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, tirx.PrimFunc, str]]:
     for name, function in module.functions_items():
         has_root = isinstance(function, tirx.PrimFunc) and isinstance(function.body, s_tir.SBlockRealize)
-        if has_root and _ARCH in (notes := function.body.block.annotations):
-            yield name, function, str(notes[_ARCH])
+        if has_root and _MARK in (notes := function.body.block.annotations):
+            yield name, function, str(notes[_MARK][0])
 
 
 def _after_its_predecessor(record: Record) -> Record:

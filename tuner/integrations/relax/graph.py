@@ -21,11 +21,12 @@ class CallSite(NamedTuple):
     arguments: list[Any]
 
 
-def fused(module: tvm.IRModule) -> tvm.IRModule:
+def fused(module: tvm.IRModule, *first: tvm.transform.Pass) -> tvm.IRModule:
     """As TVM's own pipeline for CUDA starts, except that a `linear` reads its weight where it lies."""
     if not isinstance(module, tvm.IRModule):
         raise InputError(f"a Relax model is a tvm.IRModule, not {type(module).__name__}")
     passes = [
+        *first,
         relax.transform.LegalizeOps(),
         relax.transform.AnnotateTIROpPattern(),
         relax.transform.FoldConstant(),

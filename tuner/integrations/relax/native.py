@@ -70,7 +70,7 @@ class Tables:
         call = f"run({workload}, {gemm.batch * gemm.n}, {self._array('const Turns', rows)}, arguments)"
         # Weak, since modules that were linked apart may be merged.
         name = self._define(
-            'extern "C" __attribute__((weak)) int __tvm_ffi_@(void*, const void* arguments, int, void*) '
+            'extern "C" __attribute__((weak)) int @(void*, const void* arguments, int, void*) '
             f"{{ return {call}; }}"
         )
         self.functions.append(name)
