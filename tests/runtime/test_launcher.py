@@ -16,7 +16,6 @@ from tuner.plan import Call, Kernel, Launch, Plan, Scalar, minimum
 from tuner.rules.wgmma.decisions import Decisions
 from tuner.rules.wgmma.launch import launch_plan
 from tuner.rules.wgmma.layout import Layout
-from tuner.toolkit import cuda_include_dir
 from tuner.workload import Gemm
 
 ROOT = Path(__file__).parents[2]
@@ -34,15 +33,6 @@ try:
 except tuner.TunerError as error:
     print(json.dumps({{"error": str(error)}}))
 """
-
-
-@pytest.fixture(scope="module")
-def driver(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("driver")
-    source = ROOT / "tests/support/fake_driver.cc"
-    command = ["c++", "-shared", "-fPIC", f"-I{cuda_include_dir()}", source, "-o", folder / "libcuda.so.1"]
-    subprocess.run(command, check=True)
-    return folder
 
 
 @pytest.fixture

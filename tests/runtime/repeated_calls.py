@@ -1,0 +1,83 @@
+"""Makes calls on PyTorch's CPU tensors over the fake driver, and prints a line after the log of each."""
+
+import json
+import threading
+from dataclasses import replace
+
+import torch
+
+import tuner
+from tests.runtime.host_kernel import record_of
+from tuner.plan import Call, Kernel, Launch, Plan, Scalar, aligned
+from tuner.runtime import server
+from tuner.runtime.catalogue import Catalogue
+
+ADDEND = Call.extra("addend")
+# The fake driver logs a launch's first two arguments.
+SHOWN = [
+    (Call.a, Call.a_pitch),
+    (Call.b, Call.m),
+    (Call.c, Call.c_pitch),
+    (ADDEND.address, Call.number("alpha")),
+    (Call.workspace, Call.number("beta")),
+]
+
+
+def _kernels():
+    steps = [Launch("step", (1, 1, 1), (32, 1, 1), (Scalar("x", x, 64), Scalar("y", y))) for x, y in SHOWN]
+    plan = Plan(tuple(steps), aligned("a", Call.a, Call.a_pitch * 2, 16), Call.m * 64)
+    record = record_of(tuner.Gemm(4, 8, 16, epilogue="addend"))
+    record = replace(record, kernel=Kernel(b"won", plan))
+    return tuner.Kernels(Catalogue([record], "my.db", False))
+
+
+def _watched(kernels):
+    long_way, taken = server.Server._the_long_way, []
+    server.Server._the_long_way = lambda *arguments: taken.append(True) or long_way(*arguments)
+
+    def call(name, c, a, b, **options):
+        taken.clear()
+        facts = {"case": name, "a": a.data_ptr(), "b": b.data_ptr(), "c": c.data_ptr()}
+        try:
+            out = kernels.addmm(c, a, b, **options)
+            facts |= {"out": out.data_ptr(), "result": [*out.shape, *out.stride(), str(out.dtype)]}
+        except tuner.TunerError as error:
+            facts["error"] = str(error)
+        print(json.dumps(facts | {"short": not taken}), flush=True)
+
+    return call
+
+
+def main():
+    local = threading.local()
+    torch.Tensor.is_cuda = True
+    torch._C._cuda_getCurrentRawStream = lambda device: getattr(local, "stream", 7)
+    call = _watched(_kernels())
+    c, a, b, memory = (torch.zeros(shape).half() for shape in ((4, 8), (4, 16), (16, 8), 256))
+    call("first", c, a, b, alpha=3, beta=5)
+    call("other values", c.clone(), a.clone(), b.clone(), alpha=-2.0, beta=0.5)
+    thread = threading.Thread(
+        target=lambda: (setattr(local, "stream", 9), call("thread", c, a, b, alpha=2, beta=2))
+    )
+    thread.start()
+    thread.join()
+    numbers = {"alpha": 2, "beta": 2}
+    call("misaligned", c, memory[1:65].view(4, 16), b, **numbers)
+    for turn in ("first", "second"):
+        call(f"{turn} padded", c, memory.view(4, 64)[:, :16], b, **numbers)
+        call(f"{turn} other m", c[:3], a[:3], b, **numbers)
+        call(f"{turn} in place", c, a, b, out=c, **numbers)
+        with torch.no_grad():
+            call(f"{turn} parameter", c, a, torch.nn.Parameter(b), **numbers)
+    call("shifted out", memory[:32].view(4, 8), a, b, out=memory[8:40].view(4, 8), **numbers)
+    call("out in a", c, a, b, out=a.view(8, 8)[:4], **numbers)
+    call("gradient", c, a, torch.nn.Parameter(b), **numbers)
+    call("other type", c, a.bfloat16(), b, **numbers)
+    call("not a switch", c, a, b, constant_b=0, **numbers)
+    call("huge number", c, a, b, alpha=1e39, beta=2)
+    call("stream", c, a, b, stream=3, **numbers)
+    call("meta", c, a.to("meta"), b, **numbers)
+
+
+if __name__ == "__main__":
+    main()

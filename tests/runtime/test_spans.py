@@ -1,0 +1,100 @@
+"""Which record serves which M."""
+
+import itertools
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.runtime.host_kernel import record_of
+from tuner.database import Status
+from tuner.plan import Call, Guard
+from tuner.runtime.spans import in_turn, refusal_at, span_at, spans_of
+from tuner.workload import Gemm
+from tuner.workload.gemm import MAX_SIZE
+
+SIZES = st.integers(1, 40) | st.integers(1, MAX_SIZE) | st.just(MAX_SIZE)
+
+
+def at(m, time_us, first_m=None):
+    status = Status.MEASURED if time_us else Status.PREDICTED
+    return replace(record_of(Gemm(m, 8, 8)), time_us=time_us, first_m=first_m, status=status)
+
+
+@st.composite
+def families(draw):
+    records = []
+    for m in draw(st.lists(SIZES, min_size=1, max_size=8, unique=True)):
+        time_us = draw(st.none() | st.floats(1, 1e4))
+        records.append(at(m, time_us, draw(st.none() | st.integers(1, m)) if time_us else None))
+    return records
+
+
+def table(*records):
+    return [(first, last, record.gemm.m, is_tuned) for first, last, record, is_tuned in spans_of(records)]
+
+
+@given(families())
+def test_spans_cover_every_m_once_whatever_the_order(records):
+    spans = spans_of(records)
+    assert (spans[0].first_m, spans[-1].last_m) == (1, MAX_SIZE)
+    assert all(lower.last_m + 1 == upper.first_m for lower, upper in itertools.pairwise(spans))
+    assert all(span_at(span.first_m, spans) is span is span_at(span.last_m, spans) for span in spans)
+    assert spans == spans_of(reversed(records))
+
+
+@given(families())
+def test_a_record_serves_its_own_m(records):
+    spans = spans_of(records)
+    assert all(span_at(record.gemm.m, spans)[2:] == (record, True) for record in records)
+
+
+@given(families(), SIZES)
+def test_an_m_is_tuned_just_where_a_record_was_chosen_for_it(records, m):
+    chosen = [record for record in records if (record.first_m or record.gemm.m) <= m <= record.gemm.m]
+    span = span_at(m, spans_of(records))
+    assert span.is_tuned == bool(chosen)
+    assert not chosen or span.record is min(chosen, key=lambda record: record.gemm.m)
+
+
+@given(families(), SIZES)
+def test_only_a_neighbour_is_borrowed_and_a_prediction_only_as_a_last_resort(records, m):
+    lenders = sorted(r.gemm.m for r in records if r.time_us) or sorted(r.gemm.m for r in records)
+    neighbours = [each for each in lenders if each < m][-1:] + [each for each in lenders if each > m][:1]
+    span = span_at(m, spans_of(records))
+    assert span.is_tuned or span.record.gemm.m in neighbours
+
+
+@given(families(), SIZES)
+def test_every_record_gets_one_turn(records, m):
+    span = span_at(m, spans := spans_of(records))
+    turns = in_turn(span, spans)
+    assert turns[0] is span.record
+    assert sorted(each.gemm.m for each in turns) == sorted(each.gemm.m for each in records)
+
+
+def test_the_smaller_record_reaches_as_far_as_its_repeats_are_faster():
+    assert table(at(16, 10.0), at(1024, 45.0)) == [
+        (1, 15, 16, False),
+        (16, 16, 16, True),
+        (17, 64, 16, False),
+        (65, 1023, 1024, False),
+        (1024, 1024, 1024, True),
+        (1025, MAX_SIZE, 1024, False),
+    ]
+
+
+def test_a_sweep_gives_its_switch_points():
+    assert table(at(8, 9.0, 1), at(64, 99.0, 9)) == [
+        (1, 8, 8, True),
+        (9, 64, 64, True),
+        (65, MAX_SIZE, 64, False),
+    ]
+    assert table() == []
+
+
+def test_guards_see_the_other_m_and_the_pitch_that_follows_from_it():
+    guard = Guard((Call.a_pitch % 8).equals(0), "aligned rows")
+    record = record_of(Gemm(16, 8, 8, a_layout="km", epilogue="row_scale"), [guard])
+    assert [refusal_at(m, record) for m in (8, 9)] == [None, guard]
+    assert refusal_at(9, record, a_pitch=16) is None
