@@ -71,7 +71,8 @@ def evaluate(expr: IntExpr, values: Mapping[str, int]) -> int:
         return expr
     if not expr.operands:
         return values[expr.head]
-    return int(OPERATORS[expr.head](*(evaluate(operand, values) for operand in expr.operands)))
+    left, right = expr.operands
+    return int(OPERATORS[expr.head](evaluate(left, values), evaluate(right, values)))
 
 
 def to_json(expr: IntExpr) -> Any:
