@@ -7,6 +7,8 @@ never loads the compiler or the cost model.
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from tuner.requirements import naming_missing_packages
+
 if TYPE_CHECKING:
     from tuner.api.result import Result
     from tuner.api.tuning import tune
@@ -47,7 +49,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("tuner.torch")
     if name not in _HOMES:
         raise AttributeError(f"module 'tuner' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with naming_missing_packages():
+        return getattr(importlib.import_module(_HOMES[name]), name)
 
 
 def __dir__() -> list[str]:
