@@ -1,0 +1,162 @@
+"""Routes a model's linear layers through a database's kernels."""
+
+import itertools
+import os
+import weakref
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from tuner.database import DEFAULT_PATH, Record, Status
+from tuner.errors import CudaError, InputError, MissingRecordError
+from tuner.integrations.torch.forward import Forward, set_forward
+from tuner.integrations.torch.layers import ASKED, Layer, abridged, layers_of, weight_like
+from tuner.integrations.torch.router import (
+    BORROWED,
+    NO_RECORD,
+    ROUTERS,
+    Calls,
+    Router,
+    calls_between,
+    name_of,
+)
+from tuner.integrations.torch.workloads import Promises, dtype_name, layout_of, write_list
+from tuner.runtime.devices import gpu_at
+from tuner.runtime.sources import read_served
+from tuner.workload import HALVES, Gemm, check_switch
+
+
+class Applied:
+    """`replaced` has the layers' names, and `skipped` the reason for each of the others."""
+
+    def __init__(self, router: Router, layers: Sequence[Layer] = ()) -> None:
+        self.replaced = [layer.name for layer in layers if not layer.obstacle]
+        self.skipped = {layer.name: layer.obstacle for layer in layers if layer.obstacle}
+        self._modules = [weakref.ref(layer.module) for layer in layers]
+        self._router, self._before = router, router.counts()
+
+    def calls(self) -> list[Calls]:
+        """All that the database has been asked for since. A CUDA graph's replays do not count."""
+        return calls_between(self._before, self._router.counts())
+
+    def misses(self, path: str | os.PathLike[str] | None = None) -> list[Gemm]:
+        """The calls that PyTorch ran for want of tuning. With `path`, they are written for `tune-gemm`."""
+        counts: Counter[Gemm] = Counter()
+        for gemm, reason in self.calls():
+            if reason in (NO_RECORD, BORROWED):
+                counts[gemm] += gemm.count
+        gemms = [replace(gemm, count=count) for gemm, count in counts.items()]
+        if path is not None:
+            write_list(gemms, path)
+        return gemms
+
+    def undo(self) -> None:
+        """Gives the layers back to PyTorch."""
+        while self._modules:
+            if (module := self._modules.pop()()) is not None:
+                set_forward(module, None)
+
+    def __repr__(self) -> str:
+        lines = [f"replaced {len(self.replaced)} of {len(self.replaced) + len(self.skipped)} linear layers"]
+        lines += [f"  replaced {name or 'the model itself'}" for name in self.replaced]
+        lines += [f"  skipped {name or 'the model itself'}: {why}" for name, why in self.skipped.items()]
+        return "\n".join(lines)
+
+
+def apply(
+    model: nn.Module,
+    db: str | os.PathLike[str] = DEFAULT_PATH,
+    *,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    skip: Collection[str] = (),
+    allow_predicted: bool = False,
+) -> Applied:
+    """Changes the model in place. Calling it then runs the database's native code.
+
+    `constant_b` promises that no kernel which may still be running when a layer starts writes its weight.
+    With `batch_invariant`, a layer or a call that no such record serves is an error. `skip` names modules
+    to leave alone.
+    """
+    promises, name = Promises(constant_b, batch_invariant).checked(), name_of(db)
+    check_switch("allow_predicted", allow_predicted)
+    layers, families = layers_of(model, skip), _Families(read_served(name).records, allow_predicted)
+    lacks = {each.name: families.lack(each.module, promises) for each in layers if not each.obstacle}
+    if batch_invariant:
+        _check_all_are_served(layers, lacks)
+    router = ROUTERS.open(name, allow_predicted)
+    for each in layers:
+        forward = None if each.obstacle else Forward(each.module, name, promises, not lacks[each.name])
+        set_forward(each.module, forward)
+    return Applied(router, [each._replace(obstacle=each.obstacle or lacks[each.name]) for each in layers])
+
+
+def use(db: str | os.PathLike[str] = DEFAULT_PATH, *, allow_predicted: bool = False) -> Applied:
+    """Serves `torch.ops.tuner.linear` from `db`, also in a saved model that names another database."""
+    check_switch("allow_predicted", allow_predicted)
+    return Applied(ROUTERS.use(db, allow_predicted))
+
+
+def _check_all_are_served(layers: Sequence[Layer], lacks: dict[str, str | None]) -> None:
+    advice = "Name in `skip` the layers that may stay with PyTorch"
+    if blocked := [f"{name} ({why})" for name, _, why in layers if why not in (None, ASKED)]:
+        raise InputError(f"batch_invariant cannot cover {abridged(blocked)}. {advice}")
+    if missing := [f"{name} ({why})" for name, why in lacks.items() if why]:
+        raise MissingRecordError(
+            f"batch_invariant cannot cover {abridged(missing)}. {advice}, "
+            "or tune the list of tuner.torch.record(..., batch_invariant=True)"
+        )
+
+
+class _Families:
+    """Whether any M of a layer might find a record."""
+
+    def __init__(self, records: Sequence[Record], allow_predicted: bool) -> None:
+        self._allow_predicted = allow_predicted
+        self._records: dict[Gemm, list[Record]] = {}
+        for record in records:
+            self._records.setdefault(replace(record.gemm, m=1, constant_b=False), []).append(record)
+
+    def lack(self, layer: nn.Linear, promises: Promises) -> str | None:
+        weight = weight_like(layer)
+        try:
+            arch = gpu_at(weight.get_device()).arch if weight.is_cuda else None
+            families = _families_of(weight, layer.bias is not None, promises.batch_invariant)
+        except (CudaError, InputError) as error:
+            return str(error)
+        known = [record for family in families for record in self._records.get(family, ())]
+        here = [record for record in known if arch in (None, record.gpu.arch)]
+        trusted = [record for record in here if self._allow_predicted or record.status is Status.MEASURED]
+        if any(promises.constant_b or not record.gemm.constant_b for record in trusted):
+            return None
+        if trusted:
+            return "its records serve only with constant_b=True"
+        if here:
+            return "its records are predicted, and serve only with allow_predicted=True"
+        if known:
+            return f"its records are for {known[0].gpu.name}, which is another architecture"
+        return f"no record for Mx{str(families[0]).removeprefix('1x')}"
+
+
+def _families_of(weight: torch.Tensor, has_bias: bool, batch_invariant: bool) -> list[Gemm]:
+    """Its own type comes first. Autocast may give a float32 layer either 16-bit type."""
+    own = dtype_name(weight.dtype)
+    types = [(own, "tf32"), *((half, "") for half in HALVES)] if own == "float32" else [(own, "")]
+    epilogues = ["bias", "bias(float32)"] if has_bias else [""]
+    n, k = weight.shape
+    return [
+        Gemm(
+            1,
+            n,
+            k,
+            dtype,
+            compute_dtype=compute_dtype,
+            b_layout=layout_of(weight),
+            epilogue=epilogue,
+            batch_invariant=batch_invariant,
+        )
+        for (dtype, compute_dtype), epilogue in itertools.product(types, epilogues)
+    ]

@@ -1,0 +1,108 @@
+"""`torch.ops.tuner.linear`. It chooses its kernel when it runs, so a traced graph holds no M and no record.
+
+Saved programs hold its schema, which may therefore only gain arguments that have defaults.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tuner.errors import InputError
+from tuner.integrations.torch.router import ROUTERS
+from tuner.integrations.torch.workloads import Promises
+
+_NAME = "tuner::linear"
+_library = torch.library.Library("tuner", "FRAGMENT")
+_library.define(
+    'linear(Tensor x, Tensor weight, Tensor? bias=None, *, str db="", bool constant_b=False, '
+    "bool batch_invariant=False) -> Tensor",
+    tags=(torch.Tag.pt2_compliant_tag,),
+)
+linear = torch.ops.tuner.linear.default
+
+
+@torch._disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    db: str = "",
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+) -> Tensor:
+    _check_weight(weight)
+    # PyTorch's result may be a view of its own scratch, and autograd would forbid changing that in place.
+    with torch._C._AutoDispatchBelowADInplaceOrView():
+        return ROUTERS.named(db).linear(x, weight, bias, Promises(constant_b, batch_invariant)).contiguous()
+
+
+def _shaped(x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    if type(x) is Tensor and ROUTERS.recorder.get():  # a model on the meta device, and no tracer
+        return _run(x, weight, bias, **options)
+    _check_weight(weight)
+    torch._check(x.dim() > 0, lambda: "x must have a dimension")
+    torch._check(
+        x.shape[-1] == weight.shape[1],
+        lambda: f"x is {tuple(x.shape)} and weight is {tuple(weight.shape)}: the inner sizes differ",
+    )
+    return x.new_empty((*x.shape[:-1], weight.shape[0]))
+
+
+def _check_weight(weight: Tensor) -> None:
+    if weight.dim() != 2:
+        raise InputError(f"weight must have 2 dimensions, and has the shape {tuple(weight.shape)}")
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: Tensor) -> None:
+    x, weight, bias = inputs
+    ctx.save_for_backward(x if weight.requires_grad else None, weight if x.requires_grad else None)
+    ctx.bias_shape = bias.shape if bias is not None and bias.requires_grad else None
+
+
+def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight = ctx.saved_tensors
+    return (
+        None if weight is None else gradient @ weight,
+        None if x is None else _as_rows(gradient).T @ _as_rows(x),
+        None if ctx.bias_shape is None else gradient.sum_to_size(ctx.bias_shape),
+    )
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(0).flatten(0, -2)
+
+
+def _autocast(
+    device_type: str, x: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any
+) -> Tensor:
+    """As autocast treats `torch.nn.functional.linear`."""
+    dtype = torch.get_autocast_dtype(device_type)
+
+    def needs_cast(tensor: Tensor) -> bool:
+        is_eligible = tensor.device.type == device_type and tensor.is_floating_point()
+        return is_eligible and tensor.dtype not in (dtype, torch.float64)
+
+    if needs_cast(weight):
+        options["constant_b"] = False  # the cast writes it just before our kernel starts
+        if device_type == "cuda":
+            weight = torch.einsum("nk->nk", weight)  # a view of the cast that autocast keeps between calls
+    tensors = [
+        each.to(dtype) if each is not None and needs_cast(each) else each for each in (x, weight, bias)
+    ]
+    with torch._C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS[device_type]):
+        return linear(*tensors, **options)
+
+
+_AUTOCAST_KEYS = {
+    name: torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, f"Autocast{name.upper()}"))
+    for name in ("cpu", "cuda")
+}
+
+_library.impl("linear", _run, "CompositeExplicitAutograd")
+torch.library.register_fake(_NAME, _shaped, lib=_library)
+torch.library.register_autograd(_NAME, _backward, setup_context=_save, lib=_library)
+for _device_type in _AUTOCAST_KEYS:
+    _library.impl("linear", functools.partial(_autocast, _device_type), f"Autocast{_device_type.upper()}")

@@ -1,0 +1,82 @@
+"""Runs a model once, to list the workloads that `apply` will ask for."""
+
+import os
+import warnings
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from tuner.errors import InputError
+from tuner.integrations.torch.forward import Forward, forward_of, set_forward
+from tuner.integrations.torch.layers import ASKED, abridged, layers_of
+from tuner.integrations.torch.router import ROUTERS
+from tuner.integrations.torch.workloads import Promises, is_product, workload_of, write_list
+from tuner.workload import Gemm, untunable
+
+
+class _Recorder:
+    def __init__(self) -> None:
+        self.counts: Counter[Gemm] = Counter()
+        self.left_out: dict[str, None] = {}
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises) -> Tensor:
+        if is_product(x, weight, bias):
+            try:
+                self._count(workload_of(x, weight, bias, promises))
+            except InputError as error:
+                self.left_out[f"a weight of {weight.shape[0]}x{weight.shape[1]} ({error})"] = None
+        return nn.functional.linear(x, weight, bias)
+
+    def _count(self, gemm: Gemm) -> None:
+        if (gemm.dtype, gemm.compute_dtype) == ("float32", "float32"):
+            raise InputError("float32 needs autocast, or PyTorch's permission to use tf32")
+        if reason := next(untunable(gemm), None):
+            raise InputError(reason)
+        self.counts[gemm] += 1
+
+
+def record(
+    model: nn.Module,
+    inputs: Any,
+    path: str | os.PathLike[str] | None = None,
+    *,
+    constant_b: bool = False,
+    batch_invariant: bool = False,
+    skip: Collection[str] = (),
+) -> list[Gemm]:
+    """Runs the model on PyTorch's kernels, and gives its linear layers' workloads with their counts.
+
+    `inputs` is a tuple of arguments, a mapping of keyword arguments, or else the only argument. With `path`,
+    the list is also written for `tune-gemm`. Give the options that `apply` will get.
+    """
+    promises, recorder = Promises(constant_b, batch_invariant).checked(), _Recorder()
+    layers = layers_of(model, skip)
+    before = [(layer.module, forward_of(layer.module)) for layer in layers]
+    token = ROUTERS.recorder.set(recorder)
+    try:
+        for _, module, obstacle in layers:
+            set_forward(module, None if obstacle else Forward(module, "", promises, has_records=True))
+        _call(model, inputs)
+    finally:
+        ROUTERS.recorder.reset(token)
+        for module, forward in before:
+            set_forward(module, forward)
+    left_out = [f"{name} ({obstacle})" for name, _, obstacle in layers if obstacle not in (None, ASKED)]
+    if left_out := [*left_out, *recorder.left_out]:
+        warnings.warn(f"the list leaves out {abridged(left_out)}", stacklevel=2)
+    gemms = [replace(gemm, count=count) for gemm, count in recorder.counts.items()]
+    if path is not None:
+        write_list(gemms, path)
+    return gemms
+
+
+@torch.no_grad()
+def _call(model: nn.Module, inputs: Any) -> None:
+    if isinstance(inputs, Mapping):
+        model(**inputs)
+    else:
+        model(*(inputs if isinstance(inputs, tuple) else [inputs]))

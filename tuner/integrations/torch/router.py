@@ -1,0 +1,160 @@
+"""Gives each call to our kernel or to PyTorch's. The choice is made once for what a call shows."""
+
+import os
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from tuner.errors import CudaError, InputError, MissingRecordError, TunerError
+from tuner.integrations.torch.workloads import Promises, allows_tf32, is_product, workload_of
+from tuner.runtime import load
+from tuner.runtime.server import MAX_REMEMBERED
+from tuner.workload import Gemm, untunable
+
+NO_RECORD = "no record"
+BORROWED = "its record was tuned for another M"
+SLOWER = "the report found PyTorch's kernel faster"
+
+
+class Calls(NamedTuple):
+    gemm: Gemm  # its `count` is how many there were
+    reason: str | None  # why PyTorch's kernel ran them; None if ours did
+
+
+class Linear(Protocol):
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises) -> Tensor: ...
+
+
+@dataclass(slots=True)
+class _Tally:
+    count: int = 0
+
+
+class _Choice(NamedTuple):
+    options: dict[str, Any] | None  # of `Kernels.linear`; None for PyTorch's kernel
+    tally: _Tally
+
+
+class Router:
+    """One database's. It takes plain tensors, and records no gradient."""
+
+    def __init__(self, path: str, allow_predicted: bool) -> None:
+        self._tallies: dict[Calls, _Tally] = {}
+        self.read(path, allow_predicted)
+
+    def read(self, path: str, allow_predicted: bool) -> None:
+        self._kernels = load(path, allow_predicted)
+        self._choices: dict[tuple[object, ...], _Choice] = {}
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises) -> Tensor:
+        dtype = x.dtype
+        key = (
+            x.shape,
+            x.stride(),
+            dtype,
+            x.device,
+            weight.shape,
+            weight.stride(),
+            weight.dtype,
+            bias is None or (bias.shape, bias.dtype),
+            promises,
+            dtype is torch.float32 and allows_tf32(),
+        )
+        options, tally = self._choices.get(key) or self._choose(key, x, weight, bias, promises)
+        tally.count += 1
+        if options is None:
+            return torch.nn.functional.linear(x, weight, bias)
+        return self._kernels.linear(x, weight, bias, **options)
+
+    def counts(self) -> dict[Calls, int]:
+        return {calls: tally.count for calls, tally in list(self._tallies.items())}
+
+    def _choose(
+        self, key: tuple[object, ...], x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises
+    ) -> _Choice:
+        try:
+            gemm = workload_of(x, weight, bias, promises) if is_product(x, weight, bias) else None
+        except InputError:
+            gemm = None
+        if gemm is None:
+            # PyTorch names what is wrong, or makes the empty result.
+            if promises.batch_invariant and torch.nn.functional.linear(x, weight, bias).numel() * x.numel():
+                raise InputError(
+                    "batch_invariant needs a weight of [n, k] and a bias of [n], in a type that tuner knows"
+                )
+            return _Choice(None, _Tally())
+        options: dict[str, Any] = {name: True for name, value in promises._asdict().items() if value}
+        if gemm.compute_dtype == "tf32":
+            options["compute_dtype"] = "tf32"
+        reason = self._objection(gemm, (x, weight, bias), options)
+        if len(self._choices) >= MAX_REMEMBERED:
+            self._choices.clear()
+        tally = self._tallies.setdefault(Calls(gemm, reason), _Tally())
+        return self._choices.setdefault(key, _Choice(None if reason else options, tally))
+
+    def _objection(self, gemm: Gemm, tensors: tuple[Any, ...], options: dict[str, Any]) -> str | None:
+        """Speed is no objection to a batch-invariant kernel, and PyTorch's cannot stand in for one."""
+        try:
+            found = self._kernels.explain("linear", *tensors, **options)
+        except (MissingRecordError, InputError, CudaError) as error:
+            if gemm.batch_invariant:
+                raise
+            return next(untunable(gemm), NO_RECORD) if isinstance(error, MissingRecordError) else str(error)
+        if gemm.batch_invariant:
+            return None
+        return BORROWED if not found.is_tuned else SLOWER if found.library_is_faster else None
+
+
+def calls_between(before: dict[Calls, int], after: dict[Calls, int]) -> list[Calls]:
+    added = {calls: count - before.get(calls, 0) for calls, count in after.items()}
+    return [Calls(replace(gemm, count=count), reason) for (gemm, reason), count in added.items() if count]
+
+
+class Routers:
+    """The databases that this process has opened, by absolute path. Layers and graphs hold only that text."""
+
+    def __init__(self) -> None:
+        self.recorder: ContextVar[Linear | None] = ContextVar("recorder", default=None)
+        self._opened: dict[str, Router] = {}
+        self._in_use: Router | None = None
+
+    def open(self, db: str | os.PathLike[str], allow_predicted: bool) -> Router:
+        """Reads it, or reads it again, and makes it the one for calls that name none."""
+        name = name_of(db)
+        if name in self._opened:
+            self._opened[name].read(name, allow_predicted)
+        else:
+            self._opened[name] = Router(name, allow_predicted)
+        self._opened[""] = self._opened[name]
+        return self._opened[name]
+
+    def use(self, db: str | os.PathLike[str], allow_predicted: bool) -> Router:
+        """It also stands in for any that has not been opened."""
+        self._in_use = self.open(db, allow_predicted)
+        return self._in_use
+
+    def named(self, name: str) -> Linear:
+        return self.recorder.get() or self._opened.get(name) or self._in_use or self._found(name)
+
+    def _found(self, name: str) -> Router:
+        advice = "call tuner.torch.use(db) first"
+        if not name:
+            raise InputError(f"torch.ops.tuner.linear has no database: {advice}")
+        try:
+            router = self._opened.get(name_of(name)) or Router(name, allow_predicted=False)
+        except TunerError as error:
+            raise type(error)(f"{error}. To serve this model from another database, {advice}") from error
+        return self._opened.setdefault(name, self._opened.setdefault(name_of(name), router))
+
+
+def name_of(db: str | os.PathLike[str]) -> str:
+    if not isinstance(db, str | os.PathLike):
+        raise InputError(f"db must be the path of a database or a bundle, not {type(db).__name__}")
+    return str(Path(db).absolute())
+
+
+ROUTERS = Routers()

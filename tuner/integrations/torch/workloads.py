@@ -1,0 +1,80 @@
+"""A linear layer's call as a workload, and such workloads as a shape list."""
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tuner.errors import InputError
+from tuner.shapes import write_csv
+from tuner.workload import Gemm, check_switch
+
+_HEADER_START = b"m,n,k,"
+
+
+class Promises(NamedTuple):
+    constant_b: bool
+    batch_invariant: bool
+
+    def checked(self) -> "Promises":
+        for name, value in self._asdict().items():
+            check_switch(name, value)
+        return self
+
+
+def allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+def is_product(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether there is anything to multiply, in tensors that fit together."""
+    others = [x] if bias is None else [x, bias]
+    return (
+        weight.dim() == 2
+        and x.shape[-1:] == weight.shape[1:]
+        and x.numel() * weight.numel() > 0
+        and (bias is None or bias.shape == weight.shape[:1])
+        and all(each.dtype == weight.dtype and each.device == weight.device for each in others)
+    )
+
+
+def workload_of(x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises) -> Gemm:
+    """Raises InputError for a type that no workload has."""
+    is_tf32 = x.dtype == torch.float32 and allows_tf32()
+    return Gemm(
+        math.prod(x.shape[:-1]),
+        weight.shape[0],
+        weight.shape[1],
+        dtype_name(x.dtype),
+        compute_dtype="tf32" if is_tf32 else "",
+        b_layout=layout_of(weight),
+        epilogue="" if bias is None else "bias",
+        constant_b=promises.constant_b,
+        batch_invariant=promises.batch_invariant,
+    )
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def layout_of(weight: Tensor) -> str:
+    return "kn" if weight.stride(0) == 1 and weight.stride(1) != 1 and min(weight.shape) > 1 else "nk"
+
+
+def write_list(gemms: Iterable[Gemm], path: str | os.PathLike[str]) -> None:
+    """It replaces only a shape list, so that a database's path given by mistake costs nothing."""
+    file = Path(path)
+    try:
+        if file.is_file():
+            with file.open("rb") as old:
+                if old.read(len(_HEADER_START)) not in (b"", _HEADER_START):
+                    raise InputError(f"{file} exists and is no shape list of ours: name another file")
+        with file.open("w", encoding="utf-8") as stream:
+            write_csv(gemms, stream)
+    except OSError as error:
+        raise InputError(f"cannot write {file}: {error.strerror}") from error
