@@ -60,6 +60,8 @@ def test_new_columns_come_last_so_that_no_other_moves(tmp_path):
     header = written(write_csv, []).strip().split(",")
     assert header[: len(released)] == released
     assert header[len(released)] == "zero_points"
+    assert header[header.index("fast_math") + 1] == "stand_in"
+    assert header[header.index("tuner_plain_remarks") + 1] == "batch_invariant"
     (path := tmp_path / "report.jsonl").write_text(text := written(write_json, with_stand_ins()))
     assert list(json.loads(text.splitlines()[0])["figures"]) == header
     assert read_json(path) == with_stand_ins()

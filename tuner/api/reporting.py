@@ -1,8 +1,9 @@
 """Makes a report's comparisons: by measuring, or from what a database holds."""
 
 import datetime
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections import defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 import tuner
@@ -15,18 +16,24 @@ from tuner.measure.worker import Worker
 from tuner.report.baselines import cutlass
 from tuner.report.baselines.assignment import for_cutlass, plain_products
 from tuner.report.baselines.candidate import BaselineUnavailableError
-from tuner.report.comparison import BASELINES, SUPERSEDED, Comparison, Entry, Role, Timing
-from tuner.report.contest import Contest
+from tuner.report.comparison import BASELINES, SAFE_M, SUPERSEDED, Comparison, Entry, Role, Timing
+from tuner.report.contest import Contest, as_baseline_of
 from tuner.report.profiler_csv import ProfilerResult, entry_for
+from tuner.report.sizes import Sampling
 from tuner.rules.families import describe
 from tuner.runtime.catalogue import Catalogue
+from tuner.runtime.choice import offer_for
+from tuner.runtime.spans import refusal_at, spans_of
 from tuner.workload import Gemm
 
 _CONDITIONS_TIMEOUT_S = 120
 
 
 class Reporter:
-    """`records` are the database's. `profiled` holds a user's CUTLASS figures, which stand in for ours."""
+    """`records` are the database's. `profiled` holds a user's CUTLASS figures, which stand in for ours.
+
+    With `any_m`, a shape is timed with whichever record serves it. Without, it needs one of its own.
+    """
 
     def __init__(
         self,
@@ -35,11 +42,46 @@ class Reporter:
         gpu: Gpu,
         profiled: Sequence[ProfilerResult] | None,
         note: Callable[[str], None],
+        any_m: bool = False,
     ) -> None:
         self._database, self._gpu, self._profiled, self._note = database, gpu, profiled, note
-        self._catalogue = Catalogue(records, str(database.path), allow_predicted=True)
+        self._checked, self._catalogue = (
+            Catalogue(records, str(database.path), allow_predicted, database.safe_records())
+            for allow_predicted in (False, True)
+        )
+        self._records, self._any_m = best_records(records), any_m
         self._cutlass: cutlass.CutlassBuild | None = None
         self._cutlass_absence = "it is not built"
+
+    def sizes_of(self, family: Gemm, sampling: Sampling) -> dict[Gemm, bool]:
+        """The rows that stand for the ranges, and whether each is timed in bursts only."""
+        related = defaultdict(list)  # a call may also be served from a family with fewer promises
+        for record in self._records:
+            if (record.gemm.n, record.gemm.k) == (family.n, family.k):
+                related[record.gemm.any_m, record.gpu.key].append(record)
+        edges = {span.last_m for records in related.values() for span in spans_of(records)}
+        tuned = [record.gemm.m for record in self._records if record.gemm.any_m == family]
+
+        def record_m(m: int) -> int | None:
+            with suppress(MissingRecordError):
+                return _m_of(self._served(replace(family, m=m)))
+            return None
+
+        sizes = sampling.sizes(edges, tuned, record_m)
+        if all(record_m(m) is None for m in sizes):  # one row is enough to say so
+            sizes = dict.fromkeys(sampling.single_m or [min(sizes)], False)
+        return {replace(family, m=m): bursts_only for m, bursts_only in sizes.items()}
+
+    def stored_sizes_of(self, family: Gemm, sampling: Sampling) -> list[Gemm]:
+        """Each M of the ranges that a report has timed; or, with none, those that one would."""
+        found = {
+            gemm.m
+            for gemm, card in self._database.latest_comparisons()
+            if card == self._gpu.key and sampling.covers(gemm.m) and gemm.any_m == family
+        }
+        if not found:
+            return list(self.sizes_of(family, sampling))
+        return [replace(family, m=m) for m in sorted(found.union(sampling.single_m))]
 
     def build_cutlass(self, gemms: Sequence[Gemm], progressed: Callable[[int, int], None]) -> None:
         if self._profiled is not None:
@@ -54,7 +96,9 @@ class Reporter:
             for symbol, cause in self._cutlass.failures.items():
                 self._note(f"CUTLASS's {symbol} did not compile: {cause}")
 
-    def measure(self, gemms: Sequence[Gemm], machine: Machine) -> Iterator[Comparison]:
+    def measure(
+        self, gemms: Sequence[Gemm], machine: Machine, bursts_only: Container[Gemm] = ()
+    ) -> Iterator[Comparison]:
         """Each comparison is stored before it is yielded."""
         with self._bench() as worker:
             conditions = {
@@ -69,7 +113,10 @@ class Reporter:
                 if isinstance(record, Comparison):
                     yield record
                 else:
-                    yield self._finished(self._contest(Referee(worker, self._gpu), gemm, record, conditions))
+                    referee = Referee(worker, self._gpu)
+                    yield self._finished(
+                        self._contest(referee, gemm, record, conditions, gemm in bursts_only)
+                    )
 
     def recall(self, gemm: Gemm) -> Comparison:
         """The latest report's comparison, or else the record alone."""
@@ -79,43 +126,76 @@ class Reporter:
         if (data := self._database.latest_comparison(gemm, self._gpu)) is not None:
             comparison = replace(Comparison.from_json(data), gemm=gemm)
             ours = comparison.entries[Role.TUNER]
-            if ours.name != describe(record.schedule):
+            record_m = gemm.m if comparison.record_m is None else comparison.record_m
+            if (ours.name, record_m) != (describe(record.schedule), _m_of(record)):
                 ours = replace(ours, remarks=(*ours.remarks, SUPERSEDED))
-            return self._with_profiled(replace(comparison, entries={**comparison.entries, Role.TUNER: ours}))
-        if (time_us := record.time_us) is None:
+            entries = {**comparison.entries, Role.TUNER: ours}
+            return self._with_profiled(
+                replace(comparison, entries=entries, record_m=record_m if self._any_m else None)
+            )
+        if _m_of(record) != gemm.m:
+            ours = Entry(describe(record.schedule), absent="no report has timed it at this M")
+        elif (time_us := record.time_us) is None:
             ours = Entry(describe(record.schedule), absent="predicted, so never timed")
         else:
             ours = Entry(describe(record.schedule), Timing.single(time_us), another_run=True)
         entries = {Role.TUNER: ours} | dict.fromkeys(BASELINES, Entry(absent="no report has run on the card"))
-        return self._with_profiled(
-            Comparison(gemm, self._gpu, record.status, entries, search=self._search(record))
-        )
+        return self._with_profiled(self._comparison(gemm, record, entries))
 
-    def _record(self, gemm: Gemm) -> Record | Comparison:
-        """What is served, or the comparison that says why nothing is."""
+    def _record(self, gemm: Gemm, any_m: bool = False) -> Record | Comparison:
+        """What is served, or the comparison that says why it is not timed."""
         try:
-            return self._catalogue.choose([gemm], self._gpu)
+            if not (any_m or self._any_m):
+                return self._catalogue.choose([gemm], self._gpu)
+            record = self._served(gemm)
         except MissingRecordError as error:
             entries = {Role.TUNER: Entry(absent=str(error))}
             return self._with_profiled(Comparison(gemm, self._gpu, "missing", entries))
+        self._catalogue.warn_of_card(record, self._gpu)
+        if record.gemm.a_layout == gemm.a_layout and refusal_at(gemm.m, record) is None:
+            return record
+        ours = Entry(describe(record.schedule), absent="a call first copies A, and a report times no copies")
+        return self._with_profiled(self._comparison(gemm, record, {Role.TUNER: ours}))
 
-    def _plain(self, gemm: Gemm) -> Record | None:
-        """Our measured record for the same product with nothing fused, if the database has one."""
-        records = map(self._record, plain_products(gemm))
+    def _served(self, gemm: Gemm) -> Record:
+        """As by `tuner.load`. A predicted record is taken only where that has nothing."""
+        with suppress(MissingRecordError):
+            return offer_for(self._checked, gemm, self._gpu).span.record
+        return offer_for(self._catalogue, gemm, self._gpu).span.record
+
+    def _own_rival(self, gemms: Iterable[Gemm], any_m: bool = False) -> Record | None:
+        """The measured record of the first that has one."""
+        records = (self._record(gemm, any_m) for gemm in gemms)
         return next((r for r in records if isinstance(r, Record) and r.status is Status.MEASURED), None)
 
     def _contest(
-        self, referee: Referee, gemm: Gemm, record: Record, conditions: dict[str, str]
+        self,
+        referee: Referee,
+        gemm: Gemm,
+        record: Record,
+        conditions: dict[str, str],
+        bursts_only: bool = False,
     ) -> Comparison:
+        plain = self._own_rival(plain_products(gemm))
+        ordinary = self._own_rival([replace(gemm, batch_invariant=False)] * gemm.batch_invariant, any_m=True)
         try:
-            entries = Contest(referee, gemm, self._gpu).run(
-                record, self._cutlass_absence, plain=self._plain(gemm)
-            )
+            contest = Contest(referee, gemm, self._gpu, bursts_only)
+            entries = contest.run(record, self._cutlass_absence, plain=plain, ordinary=ordinary)
         except TunerError as error:
             entries = {Role.TUNER: Entry(describe(record.schedule), absent=f"measuring failed: {error}")}
-        status = "failed" if entries[Role.TUNER].absent else record.status
-        conditions = conditions | {"toolchain": record.environment.toolchain}
-        return Comparison(gemm, self._gpu, str(status), entries, conditions, self._search(record))
+        comparison = self._comparison(gemm, record, entries)
+        return replace(
+            comparison,
+            status="failed" if entries[Role.TUNER].absent else comparison.status,
+            conditions=conditions | {"toolchain": record.environment.toolchain},
+        )
+
+    def _comparison(self, gemm: Gemm, record: Record, entries: dict[Role, Entry]) -> Comparison:
+        """A safe record has passed the gate and is what a call gets, so it counts as a measured one."""
+        status = Status.MEASURED if record.status is Status.SAFE else record.status
+        search = self._search(record) if _m_of(record) == gemm.m else ()
+        record_m = _m_of(record) if self._any_m else None
+        return Comparison(gemm, self._gpu, str(status), entries, search=search, record_m=record_m)
 
     def _finished(self, comparison: Comparison) -> Comparison:
         comparison = self._with_profiled(comparison)
@@ -128,10 +208,8 @@ class Reporter:
     def _with_profiled(self, comparison: Comparison) -> Comparison:
         if self._profiled is None:
             return comparison
-        return replace(
-            comparison,
-            entries={**comparison.entries, Role.CUTLASS: entry_for(comparison.gemm, self._profiled)},
-        )
+        theirs = as_baseline_of(comparison.gemm, entry_for(comparison.gemm, self._profiled))
+        return replace(comparison, entries={**comparison.entries, Role.CUTLASS: theirs})
 
     def _search(self, record: Record) -> tuple[tuple[int, float], ...]:
         """The best short timing so far, at each trial that improved it and at the last."""
@@ -154,6 +232,10 @@ class Reporter:
             worker.replace()
 
 
+def _m_of(record: Record) -> int:
+    return SAFE_M if record.status is Status.SAFE else record.gemm.m
+
+
 def card_to_recall(records: Sequence[Record], machine: Machine, target: str | None) -> Gpu:
     """With no card to go by, the one with the most measured records."""
     if machine.driver:
@@ -163,5 +245,6 @@ def card_to_recall(records: Sequence[Record], machine: Machine, target: str | No
     return max(dict.fromkeys(cards), key=cards.count, default=machine.gpu)
 
 
-def tuned_workloads(records: Sequence[Record], gpu: Gpu) -> list[Gemm]:
-    return list(dict.fromkeys(record.gemm for record in records if record.gpu.arch == gpu.arch))
+def tuned_workloads(records: Sequence[Record], gpu: Gpu, any_m: bool = False) -> list[Gemm]:
+    gemms = (record.gemm for record in records if record.gpu.arch == gpu.arch)
+    return list(dict.fromkeys(gemm.any_m if any_m else gemm for gemm in gemms))

@@ -10,10 +10,12 @@ import typer
 
 from tuner.cache import staged
 from tuner.cli import output
-from tuner.cli.options import TARGET_NAMES, Db, Json, Sources, with_column_flags
+from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, with_column_flags
 from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
+from tuner.measure.floor import is_power_limited
 from tuner.report.comparison import Comparison
+from tuner.report.sizes import DEFAULT_SAMPLES, Sampling
 from tuner.shapes import read_shapes
 from tuner.workload import Gemm
 
@@ -26,6 +28,10 @@ _EXTRA_MODULES = ("pandas", "matplotlib", "jinja2", "pynvml")
 
 def _file(name: str, text: str) -> Any:
     return typer.Option(name, metavar="FILE", help=text, show_default=False)
+
+
+def _count(text: str) -> Any:
+    return typer.Option(metavar="N", help=f"With --m: {text}", show_default=False)
 
 
 @with_column_flags
@@ -49,6 +55,10 @@ def report(
         str | None, typer.Option(metavar="NAME", help=f"{TARGET_NAMES}: whose stored results to show.")
     ] = None,
     no_cutlass: Annotated[bool, typer.Option("--no-cutlass", help="Neither build nor time CUTLASS.")] = False,
+    m: MRanges = None,
+    samples: Annotated[int | None, _count(f"how many random M to time. Default: {DEFAULT_SAMPLES}.")] = None,
+    switches: Annotated[int | None, _count("the most switches to time, evenly spread. Default: all.")] = None,
+    seed: Annotated[int | None, _count("the seed of the random M. Default: 0.")] = None,
     *,
     columns: dict[str, Any],
 ) -> None:
@@ -62,17 +72,24 @@ def report(
         )
     from tuner.report.present.files import read_json
 
+    sampling = _sampling(m, samples=samples, switches=switches, seed=seed)
     if from_json is None:
-        gemms = read_shapes(sources, columns, output.note) if sources else None
-        comparisons, interrupted = _compare(gemms, db, target, cutlass_csv, stored, no_cutlass)
-    elif sources or cutlass_csv or stored or target:
-        raise InputError(
-            "--from-json shows its file as it is, so it takes no SHAPES, --cutlass-csv, --stored or --target"
-        )
+        gemms = read_shapes(sources, columns, output.note, any_m=m is not None) if sources else None
+        comparisons, interrupted = _compare(gemms, sampling, db, target, cutlass_csv, stored, no_cutlass)
+    elif sources or cutlass_csv or stored or target or sampling:
+        others = "SHAPES, --m, --cutlass-csv, --stored or --target"
+        raise InputError(f"--from-json shows its file as it is, so it takes no {others}")
     else:
         comparisons, interrupted = read_json(from_json), False
     _present(comparisons, as_csv, as_json, html)
     raise typer.Exit(output.INTERRUPTED if interrupted else int(_fails(comparisons, fail_below)))
+
+
+def _sampling(m: str | None, **options: int | None) -> Sampling | None:
+    given = {name: value for name, value in options.items() if value is not None}
+    if m is None and given:
+        raise InputError(f"--{next(iter(given))} goes with --m, such as --m 1..8192")
+    return None if m is None else Sampling(m, **given)
 
 
 def _check_options(
@@ -93,6 +110,7 @@ def _check_options(
 
 def _compare(
     gemms: list[Gemm] | None,
+    sampling: Sampling | None,
     db: Path,
     target: str | None,
     cutlass_csv: Path | None,
@@ -109,23 +127,43 @@ def _compare(
     with Database(db) as database:
         records = database.records()
         gpu = reporting.card_to_recall(records, machine, target)
-        gemms = gemms or reporting.tuned_workloads(records, gpu)
+        gemms = gemms or reporting.tuned_workloads(records, gpu, any_m=sampling is not None)
         if not gemms:
             raise InputError(f"{db} has no record for {gpu.name}; run tune-gemm first")
-        reporter = reporting.Reporter(database, records, gpu, profiled, output.note)
+        reporter = reporting.Reporter(
+            database, records, gpu, profiled, output.note, any_m=sampling is not None
+        )
         if not (stored or machine.absence):
-            return _measure(reporter, gemms, machine, no_cutlass)
+            rows = _rows(reporter, gemms, sampling, machine) if sampling else dict.fromkeys(gemms, False)
+            return _measure(reporter, rows, machine, no_cutlass)
+        if sampling:
+            gemms = [gemm for family in gemms for gemm in reporter.stored_sizes_of(family, sampling)]
         output.note(
             f"Not measuring: {machine.absence or '--stored'}. These are stored results for {gpu.name}."
         )
         return [reporter.recall(gemm) for gemm in gemms], False
 
 
+def _rows(
+    reporter: "Reporter", families: list[Gemm], sampling: Sampling, machine: "Machine"
+) -> dict[Gemm, bool]:
+    rows = {gemm: brief for family in families for gemm, brief in reporter.sizes_of(family, sampling).items()}
+    if brief := sum(rows.values()):
+        sustained = sum(is_power_limited(gemm, machine.gpu) for gemm in rows if not rows[gemm])
+        output.note(
+            f"{len(rows)} rows: {brief} at switches and the ranges' ends, in bursts only, and "
+            f"{len(rows) - brief} at random or named M, {sustained} of them with sustained times. "
+            "--switches and --samples set how many."
+        )
+    return rows
+
+
 def _measure(
-    reporter: "Reporter", gemms: list[Gemm], machine: "Machine", no_cutlass: bool
+    reporter: "Reporter", rows: dict[Gemm, bool], machine: "Machine", no_cutlass: bool
 ) -> tuple[list[Comparison], bool]:
     from tuner.cli.progress import counting
 
+    gemms, bursts_only = list(rows), {gemm for gemm in rows if rows[gemm]}
     if not no_cutlass:
         with counting("building CUTLASS") as progressed:
             reporter.build_cutlass(gemms, progressed)
@@ -133,7 +171,7 @@ def _measure(
     comparisons: list[Comparison] = []
     started = time.monotonic()
     try:
-        for comparison in reporter.measure(gemms, machine):
+        for comparison in reporter.measure(gemms, machine, bursts_only):
             comparisons.append(comparison)
             seconds, started = time.monotonic() - started, time.monotonic()
             output.note(

@@ -29,6 +29,10 @@ def print_report(comparisons: Sequence[Comparison]) -> None:
     print("\nTimes are in µs. Lt is cuBLASLt's default, and Lt tuned the best of its candidates.")
     if any(Role.TUNER_PLAIN in comparison.entries for comparison in comparisons):
         print("Plain is our own kernel without the prologue and the epilogue. It is no baseline.")
+    if any(Role.TUNER_ORDINARY in comparison.entries for comparison in comparisons):
+        print("Ordinary is our own kernel without batch invariance. It is no baseline.")
+    if any(comparison.record_m is not None for comparison in comparisons):
+        print("Record is the M of the record that served.")
     for meaning in wording.mark_meanings(comparisons):
         print(meaning)
     print()
@@ -47,21 +51,29 @@ def _shape_row(
     figures = shape_figures(comparison)
     ours, best = comparison.entries[Role.TUNER], against_best(comparison)
     burst = against_best(comparison, burst=True) if has_sustained(comparison) else None
-    unfused = comparison.entries.get(Role.TUNER_PLAIN)
     rates = {"TFLOP/s": ("tflops", ".1f"), "GB/s": ("gb_per_s", ".0f"), "floor": ("floor_share", ".0%")}
     return {
         **dict(zip(SHAPE_HEADINGS, shape_cells(comparison.gemm), strict=True)),
         "card": comparison.gpu.name if with_card else "",
+        "record": wording.served_by(comparison),
         "tuner": _time(ours),
         "spread": wording.spread(ours.timing),
         **{title: format(figures[key], form) if ours.timing else "-" for title, (key, form) in rates.items()},
         **{_SHORT_NAMES[role]: _time(comparison.entries.get(role)) for role in baselines},
-        "plain": _time(unfused) if unfused else "",
-        "of plain": ratio_of(against(comparison, Role.TUNER_PLAIN)) if unfused else "",
+        **_own_rival(comparison, Role.TUNER_PLAIN, "plain"),
+        **_own_rival(comparison, Role.TUNER_ORDINARY, "ordinary"),
         "best": _SHORT_NAMES.get(figures["best_baseline"], "-"),
         "verdict": _outcome(best, comparison.status),
         "burst": _outcome(burst, comparison.status) if burst else "",
         "notes": ",".join(map(str, wording.note_numbers(comparison, notes))),
+    }
+
+
+def _own_rival(comparison: Comparison, role: Role, name: str) -> dict[str, str]:
+    entry = comparison.entries.get(role)
+    return {
+        name: _time(entry) if entry else "",
+        f"of {name}": ratio_of(against(comparison, role)) if entry else "",
     }
 
 

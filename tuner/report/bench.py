@@ -42,14 +42,14 @@ class ReportBench(Bench):
         offered = self._candidates(library, self._workload, variants_of)
         return {name: candidate.splits_k for name, candidate in offered.items()}
 
-    def timings(self, kernels: list[Any]) -> list[tuple[Timing, Timing | None]]:
+    def timings(self, kernels: list[Any], bursts_only: bool = False) -> list[tuple[Timing, Timing | None]]:
         """Each one's burst timing, and its sustained one where the power limit matters."""
         limited = is_power_limited(self._workload, self._gpu)
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
             samples = self._stopwatch.burst(contenders, RESTED_BURST_S if limited else BURST_S, rest=limited)
             bursts = map(Timing.of, samples)
-            sustained = self._sustained(contenders) if limited else [None] * len(kernels)
+            sustained = self._sustained(contenders) if limited and not bursts_only else [None] * len(kernels)
             return list(zip(bursts, sustained, strict=True))
 
     def _sustained(self, contenders: list[Contender]) -> list[Timing | None]:

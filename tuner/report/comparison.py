@@ -14,6 +14,7 @@ from tuner.workload import Gemm
 # Two graphs of one kernel differ by up to this much, however tight each one's own samples are.
 LEAST_NOISE = 0.01
 SUPERSEDED = "another schedule has been stored since this report"
+SAFE_M = 0  # a safe record has no M of its own
 
 
 class Role(StrEnum):
@@ -25,6 +26,7 @@ class Role(StrEnum):
     CUTLASS = "cutlass"
     CONTROL = "control"  # cuBLASLt's default once more, which must tie with itself
     TUNER_PLAIN = "tuner_plain"  # ours without the prologue and the epilogue, which shows what they cost
+    TUNER_ORDINARY = "tuner_ordinary"  # ours without batch invariance, likewise
 
 
 BASELINES = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED, Role.CUTLASS)
@@ -100,6 +102,7 @@ class Comparison:
     entries: Mapping[Role, Entry]  # always has TUNER; any other may be left out
     conditions: Mapping[str, str] = field(default_factory=dict)  # date, driver, libraries, power limit, ...
     search: tuple[tuple[int, float], ...] = ()  # (trial number, time in µs) whenever the best improved
+    record_m: int | None = None  # in a report over M, that of the record which served; 0 for the safe one
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -109,6 +112,7 @@ class Comparison:
             "entries": {str(role): _entry_json(entry) for role, entry in self.entries.items()},
             "conditions": dict(self.conditions),
             "search": [list(point) for point in self.search],
+            **({} if self.record_m is None else {"record_m": self.record_m}),
         }
 
     @staticmethod
@@ -120,6 +124,7 @@ class Comparison:
             entries={Role(role): _entry(entry) for role, entry in data["entries"].items()},
             conditions=data["conditions"],
             search=tuple((number, time_us) for number, time_us in data["search"]),
+            record_m=data.get("record_m"),
         )
 
 

@@ -1,5 +1,6 @@
 """One workload's contest: screen each library, check its fastest, let them race, then time all afresh."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.database import Failure, Record
@@ -11,29 +12,45 @@ from tuner.measure.referee import Referee, bytes_needed, memory_shortage
 from tuner.plan import Kernel
 from tuner.report.baselines.assignment import Assignment, for_cublaslt, for_cutlass
 from tuner.report.baselines.cutlass.scope import out_of_scope
-from tuner.report.comparison import Entry, Role, Timing
+from tuner.report.comparison import BASELINES, Entry, Role, Timing
 from tuner.report.field import Field, cause, nearest_field
 from tuner.report.pick import CUBLASLT, CUTLASS, Guest, Pick
+from tuner.report.sizes import covered_m
 from tuner.rules.families import describe
 from tuner.workload import Gemm
 
 SEMI_FINAL_S = 0.15
 POWER_LIMITED_RACER_S = 0.4
 
+NO_INVARIANCE = "it runs the ordinary product, and promises no batch invariance"
+BORROWED = "it was tuned for another M, which may hide some of the cost"
+BURSTS_ONLY = "this row has no sustained times, to keep a report over M short"
+
 _Runner = Kernel | Pick | Guest
 
 
 class Contest:
-    def __init__(self, referee: Referee, gemm: Gemm, gpu: Gpu) -> None:
-        self._referee, self._gemm, self._gpu = referee, gemm, gpu
+    """Batch invariance limits only our choice of kernel, so all run on the ordinary product's operands."""
+
+    def __init__(self, referee: Referee, gemm: Gemm, gpu: Gpu, bursts_only: bool = False) -> None:
+        self._referee, self._gemm, self._gpu = referee, replace(gemm, batch_invariant=False), gpu
+        self._asked, self._bursts_only = gemm, bursts_only
         self._entries: dict[Role, Entry] = {}
         self._lineup: dict[Role, _Runner] = {}
-        self._workloads = {gemm}  # whose operands the last timing holds all at once
+        self._workloads = {self._gemm}  # whose operands the last timing holds all at once
 
     def run(
-        self, record: Record, cutlass_absence: str, cublaslt_absence: str = "", plain: Record | None = None
+        self,
+        record: Record,
+        cutlass_absence: str,
+        cublaslt_absence: str = "",
+        plain: Record | None = None,
+        ordinary: Record | None = None,
     ) -> dict[Role, Entry]:
-        """A library takes part unless its absence says why not. `plain` is ours with nothing fused."""
+        """A library takes part unless its absence says why not.
+
+        `plain` is ours with nothing fused, and `ordinary` without invariance. Any record may be another M's.
+        """
         cutlass = for_cutlass(self._gemm)
         fields = {
             Role.CUBLASLT_TUNED: self._field(CUBLASLT, for_cublaslt(self._gemm), cublaslt_absence),
@@ -42,10 +59,15 @@ class Contest:
         self._enter_own(record)
         if plain is not None:
             self._enter_plain(plain)
+        if ordinary is not None:
+            failure = self._referee.check(self._gemm, [ordinary.kernel]).get(0)
+            self._enter(Role.TUNER_ORDINARY, self._own_rival(ordinary), ordinary.kernel, failure)
         for role, winner in zip(fields, self._semi_final(list(fields.values())), strict=True):
             self._enter(role, fields[role].entry(winner), winner)
         self._enter_default(fields[Role.CUBLASLT_TUNED])
         self._time_lineup()
+        for role in BASELINES:
+            self._entries[role] = as_baseline_of(self._asked, self._entries[role])
         return {role: self._entries[role] for role in Role if role in self._entries}
 
     def _field(self, library: str, assignments: list[Assignment], absent: str) -> Field:
@@ -64,21 +86,28 @@ class Contest:
     def _enter_own(self, record: Record) -> None:
         own = _own_kernels(record)
         failures = self._referee.check(self._gemm, list(own.values()))
+        remarks = (BURSTS_ONLY,) if self._bursts_only and is_power_limited(self._gemm, self._gpu) else ()
         for index, (role, kernel) in enumerate(own.items()):
-            self._enter(role, Entry(describe(record.schedule)), kernel, failures.get(index))
+            entry = Entry(describe(record.schedule), remarks=remarks if role is Role.TUNER else ())
+            self._enter(role, entry, kernel, failures.get(index))
 
     def _enter_plain(self, record: Record) -> None:
-        if absent := self._no_room(record.gemm):
+        guest = Guest(record.kernel, replace(record.gemm, m=self._gemm.m, batch_invariant=False))
+        if absent := self._no_room(guest.gemm):
             self._enter(Role.TUNER_PLAIN, Entry(describe(record.schedule), absent=absent), None)
             return
-        guest, written, wanted = (
-            Guest(record.kernel, record.gemm),
-            record.gemm.out_dtype,
-            self._gemm.out_dtype,
+        failure = self._referee.check(guest.gemm, [guest]).get(0)
+        self._enter(Role.TUNER_PLAIN, self._own_rival(record), guest, failure)
+
+    def _own_rival(self, record: Record) -> Entry:
+        written, wanted = record.gemm.out_dtype, self._gemm.out_dtype
+        cases = {
+            f"it writes {written}, not {wanted}": written != wanted,
+            BORROWED: self._gemm.m not in covered_m(record),
+        }
+        return Entry(
+            describe(record.schedule), remarks=tuple(text for text, applies in cases.items() if applies)
         )
-        remarks = (f"it writes {written}, not {wanted}",) if written != wanted else ()
-        failure = self._referee.check(record.gemm, [guest]).get(0)
-        self._enter(Role.TUNER_PLAIN, Entry(describe(record.schedule), remarks=remarks), guest, failure)
 
     def _semi_final(self, fields: list[Field]) -> list[Pick | None]:
         """Each library's winner. Choosing it by the final's own samples would flatter it."""
@@ -96,10 +125,16 @@ class Contest:
         results: dict[Pick, float | Failure] = {}
         for gemm in dict.fromkeys(pick.gemm for pick in picks):
             racing = [pick for pick in picks if pick.gemm == gemm]
-            limited = is_power_limited(gemm, self._gpu)
-            seconds = POWER_LIMITED_RACER_S * len(racing) if limited else SEMI_FINAL_S
-            results.update(zip(racing, self._referee.race(gemm, racing, seconds), strict=True))
+            results.update(zip(racing, self._times_of(gemm, racing), strict=True))
         return results
+
+    def _times_of(self, gemm: Gemm, picks: list[Pick]) -> Sequence[float | Failure]:
+        """Under the load that the verdict is about. If a heat fails, a race finds whose fault it was."""
+        if not is_power_limited(gemm, self._gpu):
+            return self._referee.race(gemm, picks, SEMI_FINAL_S)
+        if self._bursts_only and not isinstance(rested := self._referee.heat(gemm, picks), Failure):
+            return rested
+        return self._referee.race(gemm, picks, POWER_LIMITED_RACER_S * len(picks))
 
     def _enter_default(self, field: Field) -> None:
         entry, default = field.default_entry(), next(iter(field.picks), None)
@@ -131,7 +166,15 @@ class Contest:
     def _timings(self) -> list[tuple[Timing, Timing | None]] | Failure:
         if not (runners := list(self._lineup.values())):
             return []
-        return self._referee.ask(self._gemm, Data.POSITIVE, "timings", runners, patience=2 + len(runners))
+        return self._referee.ask(
+            self._gemm, Data.POSITIVE, "timings", runners, self._bursts_only, patience=2 + len(runners)
+        )
+
+
+def as_baseline_of(gemm: Gemm, entry: Entry) -> Entry:
+    if gemm.batch_invariant and entry.timing:
+        return replace(entry, remarks=(*entry.remarks, NO_INVARIANCE))
+    return entry
 
 
 def _own_kernels(record: Record) -> dict[Role, Kernel]:

@@ -19,5 +19,8 @@ METHOD = (
     "A figure marked ‡ is a stand-in's. The library cannot compute that workload in one call, so it runs the "
     "nearest that it can, on operands of that workload's own, and is checked against that. A note says what "
     "it ran. Stand-ins have means of their own, and give a verdict only where no library ran the workload.",
+    "In a report over M, a row times the kernel that a call gets at that M. The two sides of a switch and "
+    "the ends of a range are timed in bursts only. A step is the ratio of two rows' burst times, which were "
+    "not interleaved with each other.",
     "None of this holds for a figure marked †, which comes from another run.",
 )

@@ -23,9 +23,11 @@ from tuner.report.present.matchup import (
     served_pdl,
     with_both_launches,
 )
+from tuner.report.present.over_m import Step, steps
 from tuner.workload import Gemm, late_columns_last
 
 BEST = "best"
+OWN_RIVALS = (Role.TUNER_PLAIN, Role.TUNER_ORDINARY)
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,10 @@ class Summary:
     worst_over_stand_ins: Worst | None
     over_plain: Score  # over our own kernels without the prologue and the epilogue
     worst_over_plain: Worst | None
+    over_ordinary: Score  # over our own kernels without batch invariance
+    worst_over_ordinary: Worst | None
+    switches: int  # between two records, with both sides timed
+    worst_step: Step | None
 
 
 def left_out_because(comparison: Comparison) -> str | None:
@@ -92,7 +98,10 @@ def summarize(comparisons: Sequence[Comparison]) -> Summary:
     measured = [comparison for comparison in comparisons if comparison.status == MEASURED]
     every = counted(comparisons)
     matchups = [(c, matchup) for c, matchup in every if not matchup.stand_in]
-    plain = [(c, matchup) for c in measured if (matchup := against(c, Role.TUNER_PLAIN))]
+    plain, ordinary = (
+        [(c, matchup) for c in measured if (matchup := against(c, role))] for role in OWN_RIVALS
+    )
+    found = steps(comparisons)
     our_us = sum(c.gemm.count * matchup.ours.median_us for c, matchup in matchups)
     their_us = sum(c.gemm.count * matchup.theirs.median_us for c, matchup in matchups)
     controls = _score(map(control, comparisons))
@@ -113,6 +122,10 @@ def summarize(comparisons: Sequence[Comparison]) -> Summary:
         worst_over_stand_ins=_worst([(c, matchup) for c, matchup in every if matchup.stand_in]),
         over_plain=_score(matchup for _, matchup in plain),
         worst_over_plain=_worst(plain),
+        over_ordinary=_score(matchup for _, matchup in ordinary),
+        worst_over_ordinary=_worst(ordinary),
+        switches=len(found),
+        worst_step=max(found, key=lambda step: max(step.ratio, 1 / step.ratio), default=None),
     )
 
 
@@ -120,7 +133,7 @@ def shape_frame(comparisons: Iterable[Comparison]) -> pd.DataFrame:
     """A row a shape. The columns are the same for every list, even an empty one."""
     blank = Comparison(Gemm(1, 1, 1), H100, "missing", {Role.TUNER: Entry()})
     frame = pd.DataFrame([shape_figures(c) for c in comparisons], columns=list(shape_figures(blank)))
-    return frame.astype({"group_size": "Int64", "chain": "Int64"})
+    return frame.astype({"group_size": "Int64", "chain": "Int64", "record_m": "Int64"})
 
 
 def shape_figures(comparison: Comparison) -> dict[str, Any]:
@@ -140,9 +153,10 @@ def shape_figures(comparison: Comparison) -> dict[str, Any]:
         "control_verdict": check and check.verdict.value,
     }
     for role in Role:
-        if role is not Role.TUNER_PLAIN:
+        if role not in OWN_RIVALS:
             row |= _entry_figures(role, entries.get(role))
-    return late_columns_last(row) | _unlike_figures(comparison)
+    del row["batch_invariant"]  # it is newer than the columns of stand-ins
+    return late_columns_last(row) | _unlike_figures(comparison) | _any_m_figures(comparison)
 
 
 def _unlike_figures(comparison: Comparison) -> dict[str, Any]:
@@ -154,6 +168,16 @@ def _unlike_figures(comparison: Comparison) -> dict[str, Any]:
         **{f"{role}_stand_in": stand_ins.get(role) for role in BASELINES},
         f"speedup_{Role.TUNER_PLAIN}": plain and plain.speedup,
         **_entry_figures(Role.TUNER_PLAIN, comparison.entries.get(Role.TUNER_PLAIN)),
+    }
+
+
+def _any_m_figures(comparison: Comparison) -> dict[str, Any]:
+    ordinary = against(comparison, Role.TUNER_ORDINARY)
+    return {
+        "batch_invariant": comparison.gemm.batch_invariant,
+        "record_m": comparison.record_m,
+        f"speedup_{Role.TUNER_ORDINARY}": ordinary and ordinary.speedup,
+        **_entry_figures(Role.TUNER_ORDINARY, comparison.entries.get(Role.TUNER_ORDINARY)),
     }
 
 

@@ -12,9 +12,10 @@ from typing import Any, TextIO
 
 from tuner.errors import InputError
 from tuner.hardware import ARCHITECTURES
-from tuner.report.comparison import Comparison, Entry, Role
+from tuner.report.comparison import SAFE_M, Comparison, Entry, Role
 from tuner.report.present.figures import shape_figures, shape_frame, summarize
 from tuner.report.present.wording import plain
+from tuner.workload import Gemm
 
 # Where the list separator is a semicolon, a spreadsheet starts a new cell after each one, quoted or not.
 _FORMULA_START = re.compile(r"""(^|;)(?=[\s"]*[-=+@\uff0d\uff1d\uff0b\uff20])""")
@@ -82,6 +83,8 @@ def _checked(comparison: Comparison) -> Comparison:
         raise ValueError(f"its architecture {gpu.arch!r} is unknown")
     _check_positive("a card's figure", gpu.multiprocessors, gpu.clock_mhz, gpu.memory_gb_per_s)
     _check_text(gpu.name, comparison.status, *comparison.conditions.values())
+    if comparison.record_m is not None and comparison.record_m != SAFE_M:
+        Gemm(comparison.record_m, 1, 1)
     for trial, time_us in comparison.search:
         _check_positive("a point of the search", trial + 1, time_us)
     for entry in comparison.entries.values():

@@ -12,7 +12,8 @@ from matplotlib.figure import Figure
 from tuner.report.comparison import BASELINES, Comparison, Role
 from tuner.report.method import METHOD
 from tuner.report.present import matchup, plots, wording
-from tuner.report.present.figures import BEST, shape_figures, summarize
+from tuner.report.present.figures import BEST, OWN_RIVALS, shape_figures, summarize
+from tuner.report.present.over_m import families
 
 
 def render_page(comparisons: Sequence[Comparison]) -> str:
@@ -27,7 +28,9 @@ def render_page(comparisons: Sequence[Comparison]) -> str:
         summary=summary,
         rows=[_row(comparison, notes) for comparison in comparisons],
         mark_meanings=wording.mark_meanings(comparisons),
-        has_plain=any(Role.TUNER_PLAIN in comparison.entries for comparison in comparisons),
+        own_rivals=[role for role in OWN_RIVALS if any(role in c.entries for c in comparisons)],
+        has_records=any(comparison.record_m is not None for comparison in comparisons),
+        m_plots=[_data_uri(plots.m_plot(family)) for family in families(comparisons) if len(family) > 1],
         speedup_plot=_data_uri(plots.speedup_plot(comparisons)),
         roofline_plot=_data_uri(plots.roofline_plot(comparisons)),
         search_plot=_data_uri(plots.search_plot(comparisons)),
@@ -40,12 +43,13 @@ def render_page(comparisons: Sequence[Comparison]) -> str:
 def _row(comparison: Comparison, notes: Sequence[wording.Note]) -> dict[str, Any]:
     return {
         "gemm": comparison.gemm,
+        "record": wording.served_by(comparison),
         "figures": shape_figures(comparison),
         "entries": matchup.with_both_launches(comparison),
         "best": matchup.against_best(comparison),
         "burst": matchup.against_best(comparison, burst=True),
         "launch": matchup.dependent_launch(comparison),
-        "against": {role: matchup.against(comparison, role) for role in (*BASELINES, Role.TUNER_PLAIN)},
+        "against": {role: matchup.against(comparison, role) for role in (*BASELINES, *OWN_RIVALS)},
         "sustained": matchup.has_sustained(comparison),
         "notes": wording.note_numbers(comparison, notes),
     }

@@ -14,6 +14,7 @@ from tuner.hardware import Gpu
 from tuner.report.comparison import Comparison, Role, Verdict
 from tuner.report.present.figures import BEST, Summary, counted, summarize
 from tuner.report.present.matchup import MEASURED, Matchup, best_baseline
+from tuner.report.present.over_m import burst_us, switches
 from tuner.report.present.wording import MARK, STAND_IN_MARK, mark, plain, ratio, shape_count
 from tuner.workload import DTYPE_BITS
 
@@ -64,11 +65,7 @@ def roofline_plot(comparisons: Sequence[Comparison]) -> Figure:
     axes.set(
         xscale="log", yscale="log", xlabel="operations per byte moved", ylabel="TFLOP/s (TOP/s for int8)"
     )
-    for axis in (axes.xaxis, axes.yaxis):
-        low, high = axis.get_view_interval()
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,)))
-        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-        axis.set_minor_locator(NullLocator())
+    _number_ticks(axes)
     _legend(figure, columns=2)
     return figure
 
@@ -95,6 +92,40 @@ def search_plot(comparisons: Sequence[Comparison]) -> Figure:
     _ratio_ticks(axes.yaxis)
     _legend(figure, columns=2)
     return figure
+
+
+def m_plot(family: Sequence[Comparison]) -> Figure:
+    """One of `families`. Burst times are the only ones that every row has."""
+    figure, axes = _canvas("Time against M", _HEIGHT_INCHES)
+    ours = [(c.gemm.m, time_us) for c in family if (time_us := burst_us(c, Role.TUNER))]
+    best = [(c, role) for c in family if (role := best_baseline(c, burst=True))]
+    theirs = [(c.gemm.m, burst_us(c, role)) for c, role in best]
+    rivals = [c.entries[role] for c, role in best]
+    marks = mark(any(rival.another_run for rival in rivals), any(rival.stand_in for rival in rivals))
+    name = f"tuner, M{_label(family[0]).removeprefix(str(family[0].gemm.m))}"
+    for points, label, style, colour in (
+        (ours, name, "o-", _BLUE),
+        (theirs, f"best baseline{marks}", "x-", _ORANGE),
+    ):
+        if points:
+            axes.plot(
+                *zip(*points, strict=True), style, color=colour, markersize=2.5, linewidth=0.8, label=label
+            )
+    for number, (before, _) in enumerate(switches(family)):
+        label = "" if number else "switch"
+        axes.axvline(before.gemm.m + 0.5, color=_MUTED, linewidth=0.4, linestyle=":", zorder=1, label=label)
+    axes.set(xscale="log", yscale="log", xlabel="M", ylabel="µs, in bursts")
+    _number_ticks(axes)
+    _legend(figure, columns=2)
+    return figure
+
+
+def _number_ticks(axes: Axes) -> None:
+    for axis in (axes.xaxis, axes.yaxis):
+        low, high = axis.get_view_interval()
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 200 else (1,)))
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_locator(NullLocator())
 
 
 def _label(comparison: Comparison, marks: str = "") -> str:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import BASELINES, SAFE_M, Comparison, Entry, Role, Timing, Verdict
 from tuner.report.present.figures import BEST, Score, Summary, Worst, known_spread
 from tuner.report.present.matchup import MEASURED, Matchup, control
+from tuner.report.present.over_m import Step
 
 NAMES: dict[str, str] = {
     Role.TUNER: "tuner",
@@ -17,6 +18,7 @@ NAMES: dict[str, str] = {
     Role.CUTLASS: "CUTLASS",
     Role.CONTROL: "control",
     Role.TUNER_PLAIN: "tuner's plain product",
+    Role.TUNER_ORDINARY: "tuner's ordinary kernel",
     BEST: "the best baseline",
 }
 MARK = "†"
@@ -89,6 +91,10 @@ def spread(timing: Timing | None) -> str:
     return "" if share is None else f"{share:.1%}"
 
 
+def served_by(comparison: Comparison) -> str:
+    return {None: "", SAFE_M: "safe"}.get(comparison.record_m, str(comparison.record_m))
+
+
 def tally(score: Score) -> str:
     return f"{score.wins} won, {score.ties} tied, {score.losses} lost"
 
@@ -119,9 +125,11 @@ def findings(summary: Summary) -> Iterator[tuple[str, str]]:
     if worst := summary.worst_over_stand_ins:
         yield "Worst against a stand-in", _worst(worst, stand_in=True)
     if worst := summary.worst_over_plain:
-        fused = f"{ratio(summary.over_plain.speedup)} as fast as our plain products"
-        least = f"the worst is {worst.shape}, at {ratio(worst.speedup)}"
-        yield "Cost of fusing", f"{fused}, over {shape_count(summary.over_plain.shapes)}; {least}"
+        yield "Cost of fusing", _cost(summary.over_plain, "our plain products", worst)
+    if worst := summary.worst_over_ordinary:
+        yield "Cost of batch invariance", _cost(summary.over_ordinary, "our ordinary kernels", worst)
+    if summary.worst_step:
+        yield "Worst step across a switch", _step(summary.worst_step, summary.switches)
     if summary.saving_us is not None:
         saving = f"{summary.saving_us:,.1f} µs{mark(summary.over[BEST].another_run)}"
         share = f"{summary.saving_share:.1%} of the best baselines' time"
@@ -135,6 +143,17 @@ def findings(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.left_out:
         causes = ", ".join(f"{number} {cause}" for cause, number in summary.left_out.items())
         yield "Left out", f"{sum(summary.left_out.values())} of {shape_count(summary.shapes)}: {causes}"
+
+
+def _cost(score: Score, rivals: str, worst: Worst) -> str:
+    least = f"the worst is {worst.shape}, at {ratio(worst.speedup)}"
+    return f"{ratio(score.speedup)} as fast as {rivals}, over {shape_count(score.shapes)}; {least}"
+
+
+def _step(step: Step, switches: int) -> str:
+    times = f"{microseconds(step.before_us)} to {microseconds(step.after_us)} µs in bursts"
+    theirs = f", where the best baseline's is {ratio(step.baseline_ratio)}" if step.baseline_ratio else ""
+    return f"{ratio(step.ratio)} from {step.shape} to one more row ({times}){theirs}; of {switches} timed"
 
 
 def _worst(worst: Worst, stand_in: bool = False) -> str:
