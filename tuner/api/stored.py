@@ -1,8 +1,10 @@
 """Looks at what a database holds."""
 
+import contextlib
 import os
 import shlex
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from typing import Literal
 
 from tuner.api.machine import Machine
@@ -10,6 +12,9 @@ from tuner.database import Database, Record, best_records
 from tuner.errors import MissingRecordError
 from tuner.hardware import names_card
 from tuner.rules.families import FAMILIES, family_of, unsupported
+from tuner.runtime.catalogue import Catalogue
+from tuner.runtime.choice import offer_for
+from tuner.runtime.spans import Span, span_at, spans_of
 from tuner.workload import Gemm, untunable
 
 
@@ -20,15 +25,30 @@ def is_stale(record: Record, machine: Machine) -> bool:
     return record.environment != Machine(record.gpu, driver).environments().get(record.schedule.rule)
 
 
+def listed_records(records: Iterable[Record]) -> list[Record]:
+    """Those that are served, in the order of their tuning. A swept family's come together, by ascending M."""
+    served = best_records(records)
+    swept = {(record.gemm.any_m, record.gpu.key) for record in served if record.first_m}
+    groups: dict[tuple[Gemm, str], list[Record]] = defaultdict(list)
+    for record in served:
+        family = record.gemm.any_m, record.gpu.key
+        groups[family if family in swept else (record.gemm, record.gpu.key)].append(record)
+    return [record for group in groups.values() for record in sorted(group, key=lambda each: each.gemm.m)]
+
+
 def best_record(
     db: str | os.PathLike[str], gemm: Gemm, machine: Machine, target: str | None
-) -> tuple[Record, Counter[str]]:
-    """The record for `target`, else for the card here, else for any; and its trials, counted by outcome."""
+) -> tuple[Span, Counter[str]]:
+    """The record for `target`, else for the card here, else for any; and its trials, counted by outcome.
+
+    A shape without one of its own gets that which would serve it.
+    """
     with Database(db) as database:
-        records = best_records(database.records(gemm))
-        if target is not None:
-            records = [record for record in records if names_card(target, record.gpu)]
-        if not records:
+        records, safe = (
+            [record for record in stored if target is None or names_card(target, record.gpu)]
+            for stored in (best_records(database.records()), database.safe_records())
+        )
+        if (span := _span_of(gemm, records, safe, machine)) is None:
             is_card_known = target is not None or machine.driver
             refusals = unsupported(gemm, machine.gpu, FAMILIES.values()) if is_card_known else untunable(gemm)
             if reasons := "; ".join(refusals):
@@ -36,8 +56,20 @@ def best_record(
             flag = "" if target is None else f" --target {target}"
             command = f"tune-gemm {gemm.arguments}{flag} --db {shlex.quote(os.fspath(db))}"
             raise MissingRecordError(f"{db} has no record for {gemm}. Tune it with: {command}")
-        record = min(records, key=lambda r: (not (machine.driver and r.gpu.key == machine.gpu.key), r.rank))
-        return record, Counter(str(trial.outcome) for trial in database.trials(gemm, record.gpu))
+        trials = database.trials(span.record.gemm, span.record.gpu)
+        return span, Counter(str(trial.outcome) for trial in trials)
+
+
+def _span_of(gemm: Gemm, records: list[Record], safe: list[Record], machine: Machine) -> Span | None:
+    ranked = sorted(records, key=lambda r: (not (machine.driver and r.gpu.key == machine.gpu.key), r.rank))
+    if own := next((record for record in ranked if record.gemm == gemm), None):
+        family = [r for r in records if (r.gemm.any_m, r.gpu.key) == (gemm.any_m, own.gpu.key)]
+        return span_at(gemm.m, spans_of(family))
+    catalogue = Catalogue(records, "", allow_predicted=True, safe=safe)
+    for card in dict.fromkeys([*([machine.gpu] if machine.driver else []), *(r.gpu for r in ranked)]):
+        with contextlib.suppress(MissingRecordError):
+            return offer_for(catalogue, gemm, card).span
+    return None
 
 
 def code_of(record: Record, form: Literal["cuda", "tir", "trace"]) -> str:

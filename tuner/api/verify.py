@@ -1,0 +1,251 @@
+"""Checks and times stored records again, with no search."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from tuner.api.machine import Machine
+from tuner.api.stored import is_stale
+from tuner.database import Database, Failure, Outcome, Record, Status
+from tuner.errors import CudaError, DatabaseError
+from tuner.jobs import Jobs
+from tuner.measure.referee import bytes_needed, memory_shortage
+from tuner.measure.worker import WorkerDiedError, WorkerError, WorkerTimeoutError
+from tuner.plan import Kernel
+from tuner.report.sizes import covered_m
+from tuner.rules.families import FAMILIES, family_of
+from tuner.search.final import blame_the_card, race_seconds
+from tuner.search.ledger import Ledger
+from tuner.search.safe import checked_workload
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+_CORRUPTING = (Outcome.WRONG_RESULT, Outcome.OUT_OF_BOUNDS)
+
+
+class State(StrEnum):
+    PASSED = "passed"
+    REBUILT = "rebuilt"  # today's build of its decisions passed
+    FAILED = "failed"
+    UNCHECKED = "unchecked"  # for want of a working card, which says nothing of the record
+    SKIPPED = "skipped"  # it is not served on this card
+
+
+@dataclass(frozen=True)
+class Finding:
+    record: Record  # as it was stored
+    state: State
+    stale: bool  # before this check
+    renewed: Record | None = None  # this card's record from now on, unless a rival of its family is faster
+    detail: str = ""
+    stays_stale: bool = False
+    unstored: bool = False  # the database could not be written
+
+    @property
+    def time_us(self) -> float | None:
+        return self.renewed.time_us if self.renewed else None
+
+
+def select(
+    records: Sequence[Record], gemms: Sequence[Gemm], ranges: Sequence[range] | None
+) -> tuple[list[Record], list[Gemm]]:
+    """The records of `gemms` with their safe ones, and the workloads that have none.
+
+    No `gemms` means all. With `ranges`, each of them is an `any_m`, and a record must cover one of those M.
+    """
+    winners = [record for record in records if record.status is not Status.SAFE]
+    safe = [record for record in records if record.status is Status.SAFE]
+    if ranges is not None:
+        winners = [r for r in winners if any(_overlap(covered_m(r), sizes) for sizes in ranges)]
+    named = set(gemms)
+    subjects = [record.gemm if ranges is None else record.gemm.any_m for record in winners]
+    winners = [record for record, gemm in zip(winners, subjects, strict=True) if gemm in named or not named]
+    if gemms or ranges:
+        families = {checked_workload(record.gemm) for record in winners}
+        safe = [record for record in safe if checked_workload(record.gemm) in families]
+    found = set(subjects)
+    return [*winners, *safe], [gemm for gemm in gemms if gemm not in found]
+
+
+class Verifier:
+    def __init__(self, database: Database, machine: Machine, jobs: Jobs, rebuild: bool = False) -> None:
+        self._database, self._machine, self._jobs, self._rebuild = database, machine, jobs, rebuild
+        self._gpu, self._environments = machine.gpu, machine.environments()
+
+    def verify(self, records: Sequence[Record]) -> Iterator[list[Finding]]:
+        """The findings of one workload at a time, each stored before it is yielded."""
+        settled = defaultdict(list)
+        for record in (*self._database.records(gpu=self._gpu), *self._database.safe_records(gpu=self._gpu)):
+            if record.status is not Status.PREDICTED:
+                settled[record.gemm.any_m, record.status is Status.SAFE].append(covered_m(record))
+        for group in groups_of(records):
+            gemm, is_safe = group[0].gemm, group[0].status is Status.SAFE
+            if self._machine.absence:
+                yield self._untried(group, State.UNCHECKED, "no GPU")
+            else:
+                yield self._of_group(group, any(gemm.m in sizes for sizes in settled[gemm.any_m, is_safe]))
+
+    def _of_group(self, group: list[Record], has_own: bool) -> list[Finding]:
+        """Other cards' records are tried only where they would be served."""
+        runnable = [record for record in group if record.gpu.arch == self._gpu.arch]
+        spare = [record for record in runnable if has_own and not self._is_own(record)]
+        findings = self._findings([record for record in runnable if record not in spare])
+        if findings and all(finding.state is State.FAILED for finding in findings):
+            findings += self._findings(spare)
+        else:
+            findings += self._untried(spare, State.SKIPPED, "this card has a record of its own")
+        others = [record for record in group if record not in runnable]
+        return findings + self._untried(others, State.SKIPPED, f"it is not for {self._gpu.arch}")
+
+    def _untried(self, records: list[Record], state: State, cause: str) -> list[Finding]:
+        return [self._finding(record, state, cause) for record in records]
+
+    def _findings(self, records: list[Record]) -> list[Finding]:
+        if not records:
+            return []
+        is_safe = records[0].status is Status.SAFE
+        gemm = checked_workload(records[0].gemm) if is_safe else records[0].gemm
+        if shortage := memory_shortage(bytes_needed(gemm, self._gpu), self._gpu):
+            return self._untried(records, State.UNCHECKED, f"checking it {shortage}")
+        ledger = Ledger(self._database, Space(gemm, self._gpu, list(FAMILIES.values())), self._environments)
+        try:
+            attempts = self._attempts(ledger, records, 0 if is_safe else race_seconds(ledger))
+        except (CudaError, WorkerError, WorkerDiedError, WorkerTimeoutError) as error:
+            return self._untried(records, State.UNCHECKED, f"the card failed: {error}")
+        findings = [self._judged(record, *tried) for record, tried in zip(records, attempts, strict=True)]
+        try:
+            for attempt in dict.fromkeys(attempt for tried in attempts for attempt in tried):
+                if isinstance(attempt.result, Failure):
+                    ledger.add(attempt.entrant.schedule, attempt.result, attempt.entrant.environment)
+            self._store(ledger, findings, is_safe)
+            return self._with_originals_withdrawn(findings, attempts)
+        except DatabaseError as error:
+            cause = f"this is not stored: {error}"
+            return [replace(each, detail=_joined(each.detail, cause), unstored=True) for each in findings]
+
+    def _attempts(self, ledger: Ledger, records: list[Record], seconds: float) -> list[list["_Attempt"]]:
+        """For each record, that of its binary, and then of today's build if one is due. All race."""
+        entrants = [self._here(record) for record in records]
+        builds = {
+            entrant: self._jobs.build(ledger.gemm, entrant.schedule)
+            for record, entrant in zip(records, entrants, strict=True)
+            if self._rebuild and is_stale(record, self._machine)
+        }
+        built = {entrant: build.result() for entrant, build in builds.items()}
+        fresh = [kernel for kernel in built.values() if isinstance(kernel, Kernel)]
+        kernels = list(dict.fromkeys([*(entrant.kernel for entrant in entrants), *fresh]))
+        results = self._jobs.final(ledger.gemm, kernels, seconds).result()
+        blame_the_card(results, much_to_lose=True)
+        result_of = dict(zip(kernels, results, strict=True))
+        attempts = [[_Attempt(entrant, result_of[entrant.kernel])] for entrant in entrants]
+        for entrant, tried in zip(entrants, attempts, strict=True):
+            if (kernel := built.get(entrant)) is not None:
+                today = replace(entrant, environment=self._environments[entrant.schedule.rule], trials=0)
+                if isinstance(kernel, Failure):
+                    tried.append(_Attempt(today, kernel))
+                else:
+                    tried.append(_Attempt(replace(today, kernel=kernel), result_of[kernel]))
+        return attempts
+
+    def _here(self, record: Record) -> Record:
+        """As this card would keep it: the binary is still its toolchain's, but the check is today's."""
+        today = self._environments[record.schedule.rule]
+        environment = replace(record.environment, stopwatch=today.stopwatch, driver=today.driver)
+        trials_stand = self._is_own(record) and environment == record.environment
+        return replace(
+            record,
+            gpu=self._gpu,
+            schedule=family_of(record.schedule).completed(record.schedule),
+            environment=environment,
+            status=Status.SAFE if record.status is Status.SAFE else Status.MEASURED,
+            trials=record.trials if trials_stand else 0,
+        )
+
+    def _judged(self, record: Record, old: "_Attempt", rebuilt: "_Attempt | None" = None) -> Finding:
+        if rebuilt and rebuilt.passed:
+            detail = old.cause and f"the old binary failed ({old.cause})"
+            return self._finding(record, State.REBUILT, detail, rebuilt.passed)
+        setback = f"the rebuilt kernel failed ({rebuilt.cause})" if rebuilt else ""
+        if old.passed:
+            return self._finding(
+                record, State.PASSED, setback and f"the old binary stays: {setback}", old.passed
+            )
+        return self._finding(record, State.FAILED, _joined(old.cause, setback))
+
+    def _store(self, ledger: Ledger, findings: list[Finding], is_safe: bool) -> None:
+        """Each family keeps its fastest. Predicted rows go last, so that an interruption loses nothing."""
+        passed = sorted((f.renewed for f in findings if f.renewed), key=lambda each: each.rank, reverse=True)
+        winners = list({record.schedule.rule: record for record in passed}.values())
+        own = [finding.record for finding in findings if self._is_own(finding.record)]
+        rules = {status: [r.schedule.rule for r in own if r.status is status] for status in Status}
+        if is_safe:
+            gemm = findings[0].record.gemm
+            self._database.replace_records(gemm, self._gpu, Status.SAFE, winners, rules[Status.SAFE])
+            return
+        ledger.replace_records(Status.MEASURED, winners, rules[Status.MEASURED])
+        if rules[Status.PREDICTED]:
+            ledger.replace_records(Status.PREDICTED, [], rules[Status.PREDICTED])
+
+    def _with_originals_withdrawn(
+        self, findings: list[Finding], attempts: list[list["_Attempt"]]
+    ) -> list[Finding]:
+        """Another card's record serves this one while it has none, so a wrong one must not stay."""
+        if any(finding.renewed for finding in findings):
+            return findings
+        amended = []
+        for finding, (old, *_) in zip(findings, attempts, strict=True):
+            record, is_wrong = (
+                finding.record,
+                isinstance(old.result, Failure) and old.result.outcome in _CORRUPTING,
+            )
+            if is_wrong and not self._is_own(record):
+                self._database.replace_records(
+                    record.gemm, record.gpu, record.status, [], [record.schedule.rule]
+                )
+                finding = replace(finding, detail=_joined(finding.detail, "the original is withdrawn too"))
+            amended.append(finding)
+        return amended
+
+    def _is_own(self, record: Record) -> bool:
+        return record.gpu.key == self._gpu.key
+
+    def _finding(self, record: Record, state: State, detail: str, renewed: Record | None = None) -> Finding:
+        stays = state is State.UNCHECKED or renewed is not None
+        stale, stays_stale = (is_stale(each, self._machine) for each in (record, renewed or record))
+        return Finding(record, state, stale, renewed, detail, stays and stays_stale)
+
+
+def groups_of(records: Iterable[Record]) -> list[list[Record]]:
+    """Those that race together: one workload's winners, or its safe records, of every card."""
+    groups = defaultdict(list)
+    for record in records:
+        groups[record.gemm, record.status is Status.SAFE].append(record)
+    return list(groups.values())
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    entrant: Record
+    result: float | Failure
+
+    @property
+    def passed(self) -> Record | None:
+        """The record to keep. A safe one has no time."""
+        if isinstance(self.result, Failure):
+            return None
+        return (
+            self.entrant if self.entrant.status is Status.SAFE else replace(self.entrant, time_us=self.result)
+        )
+
+    @property
+    def cause(self) -> str:
+        return f"{self.result.outcome}: {self.result.detail}" if isinstance(self.result, Failure) else ""
+
+
+def _overlap(first: range, second: range) -> bool:
+    return max(first.start, second.start) < min(first.stop, second.stop)
+
+
+def _joined(*remarks: str) -> str:
+    return "; ".join(filter(None, remarks))
