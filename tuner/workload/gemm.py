@@ -111,12 +111,12 @@ class Gemm:
         """The tensors that a call brings besides A, B and the output."""
         return extras_of(self)
 
-    @property
+    @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """Those that its formulas read."""
         return tuple(tensor for column in FORMULA_COLUMNS for tensor in self.formula(column).tensors)
 
-    @property
+    @functools.cached_property
     def numbers(self) -> tuple[str, ...]:
         """The names of the floats that a call brings."""
         return tuple(name for column in FORMULA_COLUMNS for name in self.formula(column).numbers)
