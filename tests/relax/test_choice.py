@@ -12,6 +12,8 @@ from tests.relax.models import ROWS, made_up, model, nn, op, stored, target_of
 from tuner.database import Status
 from tuner.errors import DatabaseError, InputError
 from tuner.hardware import A100, H100
+from tuner.integrations.relax.choice import Chooser
+from tuner.integrations.relax.product import Product
 from tuner.plan import Call, Guard
 from tuner.workload import Gemm
 
@@ -57,17 +59,27 @@ def verdict_of(database, m=8, target=HOPPER):
 def test_a_record_serves_only_its_architecture(database_of, gpu, arch, served):
     verdict = verdict_of(database_of(made_up(GEMM, gpu)), target=target_of(arch))
     assert (verdict.served, verdict.gemm) == (served, GEMM)
-    assert (gpu.name if served else f"no record for {arch}, but one for {gpu.arch}") in verdict.detail
+    assert (gpu.name if served else f"({gpu.arch}), which does not run on {arch}") in verdict.detail
 
 
-def test_no_record_serves_a_cpu(database_of):
-    verdict = verdict_of(database_of(made_up(GEMM)), target=tvm.target.Target("llvm"))
-    assert not verdict.served and "llvm" in verdict.detail
+def test_no_record_serves_a_target_that_is_not_supported(database_of):
+    for name, target in (("llvm", tvm.target.Target("llvm")), ("sm_75", target_of("sm_75"))):
+        verdict = verdict_of(database_of(made_up(GEMM)), target=target)
+        assert not verdict.served and name in verdict.detail
+
+
+def test_a_symbolic_m_changes_family_where_serving_does(tmp_path):
+    exact, fast = made_up(replace(GEMM, m=100), first_m=20), made_up(replace(GEMM, m=50, fast_math=True))
+    chooser = Chooser(str(stored(tmp_path / "r.db", exact, fast)), allow_predicted=False)
+    turns = chooser.choose(Product(replace(GEMM.any_m, fast_math=True), True, ()), "sm_90a").turns
+    chosen = [next(each for each in turns if m <= each.last_m).records[0].gemm.m for m in (20, 49, 50, 51)]
+    assert chosen == [100, 100, 50, 100]
+    assert turns[-1].last_m == 2**31 - 1
 
 
 def test_an_empty_database_names_the_command(database_of):
     assert "tune-gemm 8x16x32 --db" in verdict_of(database_of()).detail
-    assert "tune-gemm 16x32 --m 1..8192 --db" in verdict_of(database_of(), ROWS).detail
+    assert "tune a range of it with --m" in verdict_of(database_of(), ROWS).detail
 
 
 def test_a_predicted_record_serves_only_when_told_to(database_of):

@@ -1,22 +1,20 @@
-"""Which records serve a product on an architecture."""
+"""Which records serve a product on an architecture: those that `tuner.load` would use, in its order."""
 
 import contextlib
-import itertools
-import shlex
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
-from tuner.database import Record, Status, best_records
+from tuner.database import Record, Status
 from tuner.errors import CudaError, MissingRecordError
+from tuner.hardware import TARGETS, Gpu
 from tuner.integrations.relax.product import Product
+from tuner.runtime.catalogue import Catalogue, Wanted
 from tuner.runtime.devices import gpu_at
 from tuner.runtime.sources import read_served
-from tuner.runtime.spans import Span, in_turn, refusal_at, span_at, spans_of
-from tuner.workload import Gemm, flag_text
+from tuner.runtime.spans import Span, refusal_at
+from tuner.workload import Gemm
 from tuner.workload.gemm import MAX_SIZE
-
-_SWITCHES = ("constant_b", "fast_math", "batch_invariant")
 
 
 class Turns(NamedTuple):
@@ -26,90 +24,65 @@ class Turns(NamedTuple):
     records: list[Record]
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     turns: list[Turns]
     detail: str
 
 
 class Chooser:
     def __init__(self, path: str, allow_predicted: bool) -> None:
-        self._path, self._allow_predicted = path, allow_predicted
         served = read_served(path)
-        self.records, self._safe = best_records(served.records), served.safe
+        self.records = served.records
+        self._catalogue = Catalogue(served.records, path, allow_predicted, served.safe)
 
     def choose(self, product: Product, arch: str) -> Choice:
-        """Raises MissingRecordError. `arch` may be `sm_90`, whose only cards run `sm_90a`."""
-        gemm = product.gemm
-        permitted = _permitted(gemm)
-        known = [record for record in self.records if record.gemm.any_m in permitted]
-        runnable = [record for record in known if _runs_on(record, arch)]
-        families: dict[tuple[Gemm, str], list[Record]] = {}
-        for record in runnable:
-            if self._allow_predicted or record.status is Status.MEASURED:
-                families.setdefault((record.gemm.any_m, record.gpu.key), []).append(record)
-        if not families:
-            raise self._miss(product, f"has no record for {arch}{self._nearest(gemm, known, runnable)}")
-        spans = min(map(spans_of, families.values()), key=lambda each: _precedence(each, product))
-        safe = [record for record in self._safe if record.gemm in permitted and _runs_on(record, arch)][:1]
+        """Raises MissingRecordError."""
+        gemm, gpu = product.gemm, self._card(arch)
         if product.is_symbolic:
-            turns = [Turns(span.last_m, [*in_turn(span, spans), *safe]) for span in spans]
-            count = len(in_turn(spans[0], spans))
+            turns = list(self._at_every_m(gemm, gpu))
+            count = len({id(each.records[0]) for each in turns})
             return Choice(turns, f"M is symbolic, and chooses among {count} record{'s' * (count > 1)}")
-        span = span_at(gemm.m, spans)
-        able = [record for record in (*in_turn(span, spans), *safe) if refusal_at(gemm.m, record) is None]
-        if not able:
-            needs = getattr(refusal_at(gemm.m, span.record), "needs", "")
-            raise self._miss(product, f"has no record that takes M = {gemm.m}: the nearest needs {needs}")
-        first = able[0]
-        turns = [Turns(MAX_SIZE, [first, *(record for record in safe if record is not first)])]
-        return Choice(turns, _described(first, span.is_tuned and first is span.record))
+        spans = self._offered(gemm, gemm.m, gpu)
+        refusals = [refusal_at(gemm.m, span.record) for span in spans]
+        if refusals[0] and all(refusals):
+            raise self._catalogue.refused(Wanted(gemm.any_m, gemm.m, 0), gpu, refusals[0].needs)
+        first = spans[refusals.index(None)]
+        safe = (span for span in spans if span.record.status is Status.SAFE)  # for a misaligned tensor
+        return Choice([Turns(MAX_SIZE, _records((first, *safe)))], _described(first))
 
-    def _nearest(self, gemm: Gemm, known: list[Record], runnable: list[Record]) -> str:
-        if runnable:
-            return ", but a predicted one, never run or checked, which allow_predicted=True would serve"
-        if known:
-            return f", but one for {', '.join(sorted({record.gpu.arch for record in known}))}"
-        stored = {record.gemm.any_m for record in self.records}
-        for switch in _SWITCHES:
-            if not getattr(gemm, switch) and replace(gemm.any_m, **{switch: True}) in stored:  # type: ignore[arg-type]
-                return f", but one tuned with {flag_text(switch)}, which {switch}=True would serve"
-        return ""
+    def _card(self, arch: str) -> Gpu:
+        """The one at hand, or else the one with the most records. `sm_90` has no cards but `sm_90a`'s."""
+        cards = [card for card, _ in Counter(record.gpu for record in self.records).most_common()]
+        with contextlib.suppress(CudaError):
+            cards.insert(0, gpu_at(0))
+        for card in (*cards, *TARGETS.values()):
+            if arch in (card.arch, card.arch.removesuffix("a")):
+                return card
+        raise MissingRecordError(f"no record is for {arch}, which is not supported")
 
-    def _miss(self, product: Product, cause: str) -> MissingRecordError:
-        arguments = product.gemm.arguments
-        if product.is_symbolic:
-            arguments = f"{arguments.partition('x')[2]} --m 1..8192"
-        command = f"tune-gemm {arguments} --db {shlex.quote(self._path)}"
-        return MissingRecordError(f"{self._path} {cause}. Tune it with: {command}")
+    def _offered(self, gemm: Gemm, m: int, gpu: Gpu) -> list[Span]:
+        return [offer.span for offer in self._catalogue.offers([Wanted(gemm.any_m, m, 0)], gpu)]
 
-
-def _permitted(gemm: Gemm) -> set[Gemm]:
-    """An ordinary record also serves `constant_b` and `fast_math`."""
-    switches = itertools.product({gemm.constant_b, False}, {gemm.fast_math, False})
-    return {replace(gemm.any_m, constant_b=constant, fast_math=fast) for constant, fast in switches}
+    def _at_every_m(self, gemm: Gemm, gpu: Gpu) -> Iterator[Turns]:
+        """A choice holds to the end of its span, or until another family's or card's record may begin."""
+        kin = (record for record in self.records if (record.gemm.n, record.gemm.k) == (gemm.n, gemm.k))
+        starts, m = {start for each in kin for start in (each.gemm.m, each.first_m or 1)}, 1
+        while m <= MAX_SIZE:
+            spans = self._offered(gemm, m, gpu)
+            last_m = min((spans[0].last_m, *(start - 1 for start in starts if start > m)))
+            yield Turns(last_m, _records(spans))
+            m = last_m + 1
 
 
-def _runs_on(record: Record, arch: str) -> bool:
-    return arch in (record.gpu.arch, record.gpu.arch.removesuffix("a"))
+def _records(spans: Iterable[Span]) -> list[Record]:
+    return list({id(span.record): span.record for span in spans}.values())
 
 
-def _precedence(spans: Sequence[Span], product: Product) -> tuple[Any, ...]:
-    """Measured first; then tuned for this M, with the permissions, for the card at hand, and most records."""
-    span = span_at(product.gemm.m, spans)
-    is_measured = span.record.status is Status.MEASURED
-    if product.is_symbolic:
-        is_measured = any(each.record.status is Status.MEASURED for each in spans)
-    is_tuned = any(each.is_tuned and each.first_m < each.last_m for each in spans)
-    gemm, is_here = span.record.gemm, False
-    with contextlib.suppress(CudaError):
-        is_here = span.record.gpu.key == gpu_at(0).key
-    wishes = is_measured, is_tuned if product.is_symbolic else span.is_tuned, gemm.fast_math, gemm.constant_b
-    return *(not wish for wish in (*wishes, is_here)), -len(spans)
-
-
-def _described(record: Record, is_tuned: bool) -> str:
+def _described(span: Span) -> str:
+    record = span.record
     kind = f"{record.status} {record.schedule.rule} record"
     if record.status is Status.SAFE:
         return f"the slow, {kind} of {record.gpu.name}"
-    return f"the {kind} of {record.gemm.size_text} on {record.gpu.name}{'' if is_tuned else ', borrowed'}"
+    return (
+        f"the {kind} of {record.gemm.size_text} on {record.gpu.name}{'' if span.is_tuned else ', borrowed'}"
+    )

@@ -15,7 +15,6 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.target import Target
 
-from tuner.database import Record
 from tuner.errors import InputError, MissingRecordError
 from tuner.integrations.relax import native
 from tuner.integrations.relax.choice import Chooser, Turns
@@ -80,7 +79,7 @@ class Database(ms.database.PyDatabase):
                 raise InputError(f"{name.name_hint} has changed since it was marked: {error}") from None
             turns = self._chooser.choose(product, arch).turns
             if not all(is_given(call, product.parameters[1]) for call in calls.get(name.name_hint, ())):
-                turns = [Turns(last_m, list(map(_after_its_predecessor, each))) for last_m, each in turns]
+                turns = _without_early_loads(turns)
             module[name] = _calling(tables.function(product.gemm, turns), function, product)
         if not tables.functions:
             return module
@@ -121,7 +120,8 @@ class Database(ms.database.PyDatabase):
                 True, product.gemm, self._chooser.choose(product, str(target.attrs["arch"])).detail
             )
         except MissingRecordError as error:
-            return Verdict(False, product.gemm, str(error))
+            hint = " (M is symbolic: tune a range of it with --m)" if product.is_symbolic else ""
+            return Verdict(False, product.gemm, f"{error}{hint}")
 
 
 def _marked(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, tirx.PrimFunc, str]]:
@@ -131,13 +131,13 @@ def _marked(module: tvm.IRModule) -> Iterator[tuple[tvm.ir.GlobalVar, tirx.PrimF
             yield name, function, str(notes[_MARK][0])
 
 
-def _after_its_predecessor(record: Record) -> Record:
+def _without_early_loads(turns: list[Turns]) -> list[Turns]:
     """For a B that the model computes, which is no constant."""
-    return (
-        replace(record, kernel=record.kernel.with_dependent_launch(False))
-        if record.gemm.constant_b
-        else record
-    )
+    early = {id(record): record for each in turns for record in each.records if record.gemm.constant_b}
+    late = {
+        key: replace(each, kernel=each.kernel.with_dependent_launch(False)) for key, each in early.items()
+    }
+    return [Turns(last_m, [late.get(id(each), each) for each in records]) for last_m, records in turns]
 
 
 def _calling(packed: str, function: tirx.PrimFunc, product: Product) -> tirx.PrimFunc:

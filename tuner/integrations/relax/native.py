@@ -1,10 +1,7 @@
 """The host code that a model holds: the launcher, and tables of its records' cubins and plans."""
 
 import hashlib
-import os
 import platform
-import shlex
-import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -36,18 +33,12 @@ def dispatcher() -> tvm_ffi.Module:
     path = cache_path("relax", ".o", *sources, platform.machine(), tvm_ffi.__version__, *_FLAGS)
     if not path.exists():
         folders = cuda_include_dir(), build.SOURCE.parent, *libinfo.include_paths()
-        compiler = shlex.split(os.environ.get("CXX") or "c++")
+        arguments: list[str | Path] = [*_FLAGS, *(f"-I{each}" for each in folders), _SOURCE, "-o"]
         try:
             with staged(path) as staging:
-                command = [*compiler, *_FLAGS, *(f"-I{each}" for each in folders), _SOURCE, "-o", staging]
-                subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
-        except subprocess.CalledProcessError as error:
-            raise BuildError(f"the model's launcher did not compile:\n{error.stderr[-2000:]}") from error
+                build.run_compiler("a Relax model's launcher", [*arguments, staging])
         except OSError as error:
-            raise BuildError(
-                f"cannot build the model's launcher: {error}; it needs a C++ compiler (CXX) "
-                "and a writable cache (TUNER_CACHE)"
-            ) from error
+            raise BuildError(f"cannot write {path}: {error}; set TUNER_CACHE to a writable folder") from error
     return tvm.runtime.load_static_library(str(path), [DISPATCHER])
 
 
