@@ -1,0 +1,41 @@
+"""The gate and the stopwatch, over a bundle's C function."""
+
+from tests.support.exported import DONE, call_of
+from tuner.errors import CudaError
+from tuner.integrations.export.contents import flags_of
+from tuner.measure.bench import Bench
+from tuner.measure.data import numbers
+
+
+def dense_call(gemm, **fields):
+    """The workload's extras come first among its operands, with no address yet."""
+    operands = [{"name": extra.name} for extra in gemm.extras]
+    operands += ({"name": name, "number": value} for name, value in numbers(gemm).items())
+    return call_of(flags_of(gemm), gemm.m, gemm.n, gemm.k, operands, batch=gemm.batch, **fields)
+
+
+class ExportedContender:
+    def __init__(self, library, gemm, device):
+        self.gemm, self._library = gemm, library
+        self._call = dense_call(gemm, device=device.ordinal, stream=device.stream)
+        status, choice = library.prepare(self._call)
+        self._check(status)
+        self.workspace_bytes = self._call.workspace_bytes = choice.workspace_bytes
+
+    def launch(self, operands):
+        call = self._call
+        call.a, call.b, call.c, call.workspace = operands[:4]
+        for index, extra in enumerate(self.gemm.extras):
+            call.operands[index].data = operands.extras[extra.name]
+        self._check(self._library.run(call))
+
+    def _check(self, status):
+        if status != DONE:
+            raise CudaError(f"status {status}: {self._library.message()}")
+
+
+class ExportedBench(Bench):
+    """A kernel here is a bundle's library."""
+
+    def _load(self, kernel, owner):
+        return ExportedContender(kernel, self._workload, self._harness.device)
