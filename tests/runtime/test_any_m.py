@@ -1,7 +1,9 @@
 """Calls at an M that has no record, on PyTorch's CPU tensors. NumPy stands in for the kernels."""
 
+import re
 import warnings
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -189,6 +191,27 @@ def test_under_batch_invariance_the_scale_of_one_row_is_still_a_row_scale():
         arguments = draw(m, K), draw(K, N), torch.ones(m, 1), torch.ones(N)
         found = kernels.explain("scaled_mm", *arguments, batch_invariant=True)
         assert found.gemm.epilogue == "row_scale+col_scale"
+
+
+def test_the_manuals_examples():
+    manual = (Path(__file__).parents[2] / "docs/serving.md").read_text()
+    large = record_of(Gemm(128, 4096, 4096, "bfloat16", b_layout="nk"))
+    small = [at(8, b_layout="nk", **own) for own in ({}, {"epilogue": "bias"}, {"batch_invariant": True})]
+    x, weight = draw(3, K), draw(N, K)
+    names = {
+        "kernels": serving(large, *small),
+        "x": x,
+        "weight": weight,
+        "bias": draw(N),
+        "a": x,
+        "b": weight.T,
+    }
+    for heading in ("Explaining a call", "Batch invariance"):
+        exec(
+            re.search(f"### {heading}\n\n```python\n(.*?)```", manual, re.DOTALL)[1], {"tuner": tuner}, names
+        )
+    assert names["found"].gemm.epilogue == "bias"
+    assert names["y"].equal((x.float() @ weight.T.float()).half()) and HostKernel.ran.batch_invariant
 
 
 def test_a_loss_to_the_library_counts_for_its_m_and_for_all_that_its_record_serves():

@@ -99,7 +99,7 @@ class Catalogue:
             safe.sort(key=lambda record: record.gpu.key != gpu.key)
             yield from (_stand_in(each, record) for record in safe)
 
-    def refused(self, wanted: Wanted, gpu: Gpu, need: str) -> MissingRecordError:
+    def refused(self, wanted: Wanted, need: str, gpu: Gpu) -> MissingRecordError:
         return self._to_tune(wanted.gemm, gpu, f" The one for the nearest M needs {need}.")
 
     def library_is_faster(self, offer: Offer, gpu: Gpu) -> bool:

@@ -1,5 +1,6 @@
 """Finds the first record on offer whose guards take a call. It loads and launches nothing."""
 
+import collections
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -39,10 +40,15 @@ class Choice(NamedTuple):
 def choose_for_copies(catalogue: Catalogue, readings: Sequence[Reading], gpu: Gpu) -> Choice:
     """For tensors that can be copied, so that only a guard on M can refuse."""
     wanted = _wanted(readings)
-    offer = _first_for_dense(catalogue, list(wanted), gpu)
-    gemm = offer.span.record.gemm
-    pads_a = gemm.a_layout == "km" and refusal_at(offer.wanted.m, offer.span.record) is not None
-    return Choice(offer, wanted[offer.wanted]._replace(gemm=gemm), pads_a)
+    at_zero: dict[str, int] = collections.defaultdict(int)
+
+    def need_of(offer: Offer, pads_a: bool) -> str | None:
+        reading = wanted[offer.wanted]
+        copies = Binding(reading, reading.matrices, gpu.multiprocessors, pads_a)
+        return copies.need(offer.span.record.kernel.plan, at_zero)
+
+    offer, pads_a = _first_for_dense(catalogue, list(wanted), gpu, need_of)
+    return Choice(offer, wanted[offer.wanted]._replace(gemm=offer.span.record.gemm), pads_a)
 
 
 def choose_in_place(
@@ -50,18 +56,15 @@ def choose_in_place(
 ) -> Choice:
     """For tensors that must be taken as they lie. `values` has their addresses, and the numbers' bits."""
     wanted = _wanted(readings)
-
-    def need_of(offer: Offer) -> str | None:
-        reading = wanted[offer.wanted]
-        return _unfit(reading) or Binding(reading, (), gpu.multiprocessors).need(
-            offer.span.record.kernel.plan, values
-        )
-
-    offer, need = _first(catalogue, list(wanted), gpu, need_of)
-    if need is None:
-        return Choice(offer, wanted[offer.wanted]._replace(gemm=offer.span.record.gemm), pads_a=False)
-    _first_for_dense(catalogue, list(wanted), gpu)  # which raises where copies would not help either
-    raise InputError(f"the tuned kernel needs {need}; pass contiguous, aligned copies")
+    needs = []
+    for offer in catalogue.offers(list(wanted), gpu):
+        reading, record = wanted[offer.wanted], offer.span.record
+        need = _unfit(reading) or Binding(reading, (), gpu.multiprocessors).need(record.kernel.plan, values)
+        if need is None:
+            return Choice(offer, reading._replace(gemm=record.gemm), pads_a=False)
+        needs.append(need)
+    choose_for_copies(catalogue, readings, gpu)  # which raises where copies would not help either
+    raise InputError(f"the tuned kernel needs {needs[0]}; pass contiguous, aligned copies")
 
 
 def offer_for(catalogue: Catalogue, gemm: Gemm, gpu: Gpu) -> Offer:
@@ -69,9 +72,14 @@ def offer_for(catalogue: Catalogue, gemm: Gemm, gpu: Gpu) -> Offer:
     families = [gemm.any_m]
     if gemm.a_layout == "km":
         families.insert(0 if gemm.batch_invariant else 1, replace(gemm.any_m, a_layout="mk"))
-    return _first_for_dense(
-        catalogue, [Wanted(each, gemm.m, turn) for turn, each in enumerate(families)], gpu
-    )
+
+    def need_of(offer: Offer, pads_a: bool) -> str | None:
+        changed = {"a_pitch": padded_pitch(gemm.m)} if pads_a else {}
+        guard = refusal_at(gemm.m, offer.span.record, **changed)
+        return None if guard is None else guard.needs
+
+    wanted = [Wanted(each, gemm.m, turn) for turn, each in enumerate(families)]
+    return _first_for_dense(catalogue, wanted, gpu, need_of)[0]
 
 
 def explanation_of(catalogue: Catalogue, offer: Offer, gpu: Gpu) -> Explanation:
@@ -87,31 +95,18 @@ def _wanted(readings: Sequence[Reading]) -> dict[Wanted, Reading]:
     return {Wanted(reading.gemm, reading.m, ranks.index(rank)): reading for reading, rank in pairs}
 
 
-def _first(
-    catalogue: Catalogue, wanted: Sequence[Wanted], gpu: Gpu, need_of: Callable[[Offer], str | None]
-) -> tuple[Offer, str | None]:
-    """The first offer that needs nothing more. If there is none, the very first and its need."""
+def _first_for_dense(
+    catalogue: Catalogue, wanted: Sequence[Wanted], gpu: Gpu, need_of: Callable[[Offer, bool], str | None]
+) -> tuple[Offer, bool]:
+    """The first offer that needs nothing, and whether that is only so with the rows of A padded."""
     refused = []
     for offer in catalogue.offers(wanted, gpu):
-        if (need := need_of(offer)) is None:
-            return offer, None
-        refused.append((offer, need))
-    return refused[0]
-
-
-def _first_for_dense(catalogue: Catalogue, wanted: Sequence[Wanted], gpu: Gpu) -> Offer:
-    offer, need = _first(catalogue, wanted, gpu, _need_when_dense)
-    if need is not None:
-        raise catalogue.refused(offer.wanted, gpu, need)
-    return offer
-
-
-def _need_when_dense(offer: Offer) -> str | None:
-    m, record = offer.wanted.m, offer.span.record
-    guard = refusal_at(m, record)
-    if guard is not None and record.gemm.a_layout == "km":
-        guard = refusal_at(m, record, a_pitch=padded_pitch(m))
-    return None if guard is None else guard.needs
+        if (need := need_of(offer, False)) is None:
+            return offer, False
+        if offer.wanted.any_m.a_layout == "km" and need_of(offer, True) is None:
+            return offer, True
+        refused.append((offer.wanted, need))
+    raise catalogue.refused(*refused[0], gpu)
 
 
 def _unfit(reading: Reading) -> str | None:

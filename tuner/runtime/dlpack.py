@@ -45,7 +45,7 @@ def describe(name: str, value: Any, stream: int | None) -> Described:
     if value.__dlpack_device__()[0] != _CUDA:
         raise InputError(f"{name} must be on a CUDA device")
     try:
-        capsule = value.__dlpack__(stream=stream or _LEGACY_STREAM)
+        capsule = value.__dlpack__(stream=stream if stream and isinstance(stream, int) else _LEGACY_STREAM)
     except TypeError:
         capsule = value.__dlpack__()
     # The capsule is not marked as used, so it gives the tensor back when it is dropped.

@@ -64,6 +64,8 @@ def matrix_of(name: str, view: View, batch_dimensions: int = 0, *, is_transposed
 
 def _merged_stride(shape: tuple[int, ...], strides: tuple[int, ...], dense: int) -> int | None:
     """The stride of a single element is arbitrary, so it is taken as `dense`."""
+    if len(shape) == 1:
+        return dense if shape[0] <= 1 else strides[0] if strides[0] >= 0 else None
     axes = [(size, stride) for size, stride in zip(shape, strides, strict=True) if size > 1]
     if not axes:
         return dense

@@ -157,8 +157,6 @@ def _look(
 ) -> tuple[tuple[object, ...], dict[str, int], bool]:
     """What a call shows; each argument's address or bits; and whether any tensor requires a gradient."""
     _check_options(options)
-    if not isinstance(stream, int | None):
-        raise InputError(f"stream must be an integer CUDA handle, not {type(stream).__name__}")
     tensor_type, wants_gradient = torch_tensors.tensor_type(), False
     shown: list[object] = [form, options]
     values = {}

@@ -54,18 +54,20 @@ def make(
     kernel, device, launch = product.kernel, product.device, _native()[1]
     assert launch is not None
     recipe = _recipe(product, list({**given, OUT: out}))
-    new_out = _allocator(out, tuple(out.shape), out.stride(), out.dtype)
     size = kernel.workspace_bytes(*product.direct.variables(values)) if kernel.needs_workspace else 0
-    new_workspace = _allocator(out, (size,), (1,), torch_tensors.torch_dtype("uint8")) if size else None
-    is_recording = sys.modules["torch"].is_grad_enabled if wants_gradient else None
+    here, elsewhere = _allocators(out, size)
+    torch, stream_of = sys.modules["torch"], torch_tensors.stream_getter()
+    current_device = getattr(torch._C, "_cuda_getDevice", lambda: device)
 
     def shortcut(given: dict[str, Any], out: Any) -> Any:
-        if is_recording and is_recording():
+        if wants_gradient and torch.is_grad_enabled():
             return None
+        new_out, new_workspace = here if current_device() == device else elsewhere
         if out is None:
             out = new_out()
-        stream = torch_tensors.current_stream(device)
-        return out if launch(recipe, given, out, new_workspace and new_workspace(), stream) else None
+        return (
+            out if launch(recipe, given, out, new_workspace() if size else None, stream_of(device)) else None
+        )
 
     return shortcut
 
@@ -82,17 +84,16 @@ def _recipe(product: Product, names: list[str]) -> bytes:
     return struct.pack(f"{len(words)}q", *words)
 
 
-def _allocator(like: Any, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
-    """Compiled PyTorch's own way skips the dispatcher, but knows only the current device."""
-    torch = sys.modules["torch"]
-    device, index = like.device, like.get_device()
-    guards = getattr(getattr(torch._C, "_dynamo", None), "guards", None)
-    direct = getattr(guards, f"_empty_strided_{device.type}", None)
-    current = torch._C._cuda_getDevice if device.type == "cuda" else lambda: index
+def _allocators(out: Any, workspace_bytes: int) -> list[list[Callable[[], Any]]]:
+    """Of a result like `out` and of a workspace: while its device is the current one, and otherwise.
 
-    def allocate() -> Any:
-        if direct and current() == index:
-            return direct(shape, strides, dtype)
-        return torch.empty_strided(shape, strides, dtype=dtype, device=device)
-
-    return allocate
+    The first is what compiled PyTorch uses, and skips the dispatcher.
+    """
+    torch, device = sys.modules["torch"], out.device
+    both = [(tuple(out.shape), out.stride(), out.dtype), ((workspace_bytes,), (1,), torch.uint8)]
+    anywhere: list[Callable[[], Any]] = [
+        functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+        for shape, strides, dtype in both
+    ]
+    direct = getattr(torch._C._dynamo.guards, f"_empty_strided_{device.type}", None)
+    return [[functools.partial(direct, *each) for each in both] if direct else anywhere, anywhere]

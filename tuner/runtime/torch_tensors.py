@@ -1,6 +1,7 @@
 """What a call borrows from PyTorch. The caller has imported it, or there would be no such tensor."""
 
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from tuner.errors import InputError
@@ -25,8 +26,12 @@ def check_call(wants_gradient: bool, stream: int | None) -> None:
 
 
 def current_stream(device: int) -> int:
+    return stream_getter()(device)
+
+
+def stream_getter() -> Callable[[int], int]:
     # The public `current_stream(device).cuda_stream` builds an object, which costs more than the launch.
-    return sys.modules["torch"]._C._cuda_getCurrentRawStream(device)
+    return sys.modules["torch"]._C._cuda_getCurrentRawStream
 
 
 def torch_dtype(dtype: str) -> Any:

@@ -24,6 +24,8 @@ class View(NamedTuple):
         return self._replace(shape=self.shape[::-1], strides=self.strides[::-1])
 
     def broadcast(self, name: str, shape: tuple[int, ...]) -> "View":
+        if shape == self.shape and 1 not in shape and 0 not in shape:
+            return self
         added = len(shape) - len(self.shape)
         axes = list(zip((1,) * added + self.shape, (0,) * added + self.strides, shape, strict=False))
         if added < 0 or any(size not in (1, wanted) for size, _, wanted in axes):
