@@ -23,7 +23,7 @@ from dataclasses import replace
 import torch
 
 import tuner
-from tests.benchmarks.against_torch import replay_us, timed
+from tests.benchmarks.against_torch import THERE_AND_BACK, replay_us, timed
 from tests.benchmarks.llama import Decoder, Sizes, step_of
 from tuner.integrations.torch.workloads import write_list
 
@@ -90,10 +90,14 @@ def routing(applied):
     }
 
 
+def keep_the_l2():
+    """A step's weights overfill it many times over, so nothing needs clearing."""
+
+
 def speed(sides, seconds):
     graphs = {name: side.graph for name, side in sides.items()}
-    (step_us,) = replay_us([graphs["torch"]])
-    times = timed(graphs, 1, max(math.ceil(TURN_US / step_us), 2), seconds)
+    (step_us,) = replay_us([graphs["torch"]], keep_the_l2)
+    times = timed(graphs, 1, keep_the_l2, THERE_AND_BACK, math.ceil(TURN_US / step_us), seconds)
     return times | {f"{name}_eager_host_us": side.host_us for name, side in sides.items()}
 
 

@@ -1,11 +1,13 @@
 """The decoder's benchmark, at sizes that NumPy can serve."""
 
+import itertools
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.benchmarks import decoder
+from tests.benchmarks import against_torch, decoder
 from tests.benchmarks.llama import Decoder, Sizes, step_of
 from tests.pytorch.stand_in import store
 from tuner import Kernels
@@ -59,6 +61,24 @@ def test_any_kernel_that_drops_the_end_of_k_is_caught(tmp_path, capsys, monkeypa
     monkeypatch.setattr(Kernels, "linear", linear)
     status, rows = outcome(tmp_path, capsys, shapes(tmp_path, *TINY))
     assert status == 1 and not any(row["matches"] for row in rows)
+
+
+def test_the_sides_take_long_turns_there_and_back(monkeypatch):
+    replays, step_ms = [], {"tuner": 4, "torch": 5}
+
+    def mark():
+        now = sum(map(step_ms.get, replays))
+        return SimpleNamespace(ms=now, elapsed_time=lambda end: end.ms - now)
+
+    def side(name):
+        return SimpleNamespace(graph=SimpleNamespace(replay=lambda: replays.append(name)), host_us=1)
+
+    monkeypatch.setattr(against_torch, "mark", mark)
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    row = decoder.speed({name: side(name) for name in step_ms}, seconds=0)
+    assert (row["tuner_us"], row["torch_us"], row["speedup"]) == (4000, 5000, 1.25)
+    turns = [(name, len(list(turn))) for name, turn in itertools.groupby(replays)]
+    assert turns[-2:] == [("torch", 120), ("tuner", 60)]
 
 
 @torch.no_grad()
