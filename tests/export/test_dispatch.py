@@ -206,3 +206,10 @@ def test_a_driver_that_cannot_serve_is_named_on_every_call(script, settings, mes
     for (status, text), events in run_each(script, [PLAIN] * 2, **settings):
         assert (status, events) == (FAILED, [])
         assert message in text
+
+
+def test_without_a_driver_an_empty_call_is_done_and_another_names_the_lack(script, tmp_path):
+    (tmp_path / "libcuda.so.1").write_text("no library")
+    empty, ((status, text), _) = run_each(script, [PLAIN | {"m": 0}, PLAIN], LD_LIBRARY_PATH=str(tmp_path))
+    assert (empty, status) == (([DONE, ""], []), FAILED)
+    assert "no NVIDIA driver is installed" in text

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from tuner.database import Record, Status, best_records
 from tuner.errors import InputError
+from tuner.runtime.bundle import Slower
 from tuner.runtime.sources import Served, read_served
 from tuner.workload import Gemm, flag_text
 
@@ -30,12 +31,13 @@ def gather(sources: Sequence[str | os.PathLike[str]], allow_predicted: bool) -> 
     records = [record for record in best if allow_predicted or record.status is Status.MEASURED]
     if not records:
         found = "only predicted records, never run or checked, which --allow-predicted would export"
-        names = ", ".join(map(os.fspath, sources))
+        names = ", ".join(map(str, sources))
         raise InputError(f"nothing to export: found {found if best else 'no records'} in {names}")
     served = {(_common(record.gemm), record.gpu.arch) for record in records}
     safe = best_records(record for part in parts for record in part.safe)
     safe = [record for record in safe if (_common(record.gemm), record.gpu.arch) in served]
-    kept, slower = set(map(id, records)), {}
+    kept = set(map(id, records))
+    slower: Slower = {}
     for part in parts:  # a report's finding goes with the record that it timed
         beaten = {(each.gemm, each.gpu.key) for each in best_records(part.records) if id(each) not in kept}
         slower |= {subject: speedup for subject, speedup in part.slower.items() if subject not in beaten}

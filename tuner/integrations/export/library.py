@@ -37,7 +37,7 @@ def build_library(folder: Path, name: str, served: Served) -> None:
         **encode_tables(served),
     }
     library = f"lib{name}.so"
-    inputs = ["bundle.cc", _dispatcher().absolute(), f"-Wl,{_LINKER_FLAGS},-soname,{library}"]
+    inputs = ["bundle.cc", str(_dispatcher().absolute()), f"-Wl,{_LINKER_FLAGS},-soname,{library}"]
     with tempfile.TemporaryDirectory() as scratch:
         for file, content in files.items():
             Path(scratch, file).write_bytes(content)

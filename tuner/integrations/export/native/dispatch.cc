@@ -77,6 +77,10 @@ struct Pick {
       return !guard;
     });
   }
+
+  std::string obstacle() const {
+    return need.empty() ? " was tuned for another M, which worst_fit refuses" : " needs " + std::string(need);
+  }
 };
 
 TunerChoice choice_of(const Pick& pick, const Offers& offers, const Device& device, size_t workspace_bytes) {
@@ -98,9 +102,7 @@ TunerStatus serve(const TunerCall& call, TunerChoice* choice) {
   Offers offers(*workload, flags.permissions, device, call.m);
   if (offers.empty()) return miss_of_record(call, std::string(" on ") + device.name);
   Pick pick(offers, device, operands, call.worst_fit);
-  if (pick.record < 0)
-    return miss("the kernel for " + described(call) +
-                (pick.need.empty() ? " was tuned for another M, which worst_fit refuses" : " needs " + std::string(pick.need)));
+  if (pick.record < 0) return miss("the kernel for " + described(call) + pick.obstacle());
   int64_t workspace_bytes = device.planned(pick.record).workspace_bytes(pick.variables.data());
   if (!choice) pick.variables[kWorkspace] = operands.workspace(workspace_bytes);
   const Kernel& kernel = device.loaded(pick.record);
