@@ -52,6 +52,7 @@ def main():
     local = threading.local()
     torch.Tensor.is_cuda = True
     torch._C._cuda_getCurrentRawStream = lambda device: getattr(local, "stream", 7)
+    torch._C._cuda_getDevice = lambda: -1  # that of a CPU tensor
     call = _watched(_kernels())
     c, a, b, memory = (torch.zeros(shape).half() for shape in ((4, 8), (4, 16), (16, 8), 256))
     call("first", c, a, b, alpha=3, beta=5)
@@ -63,6 +64,8 @@ def main():
     thread.join()
     numbers = {"alpha": 2, "beta": 2}
     call("misaligned", c, memory[1:65].view(4, 16), b, **numbers)
+    call("negated", c, torch._neg_view(a), b, **numbers)
+    call("negated out", c, a, b, out=torch._neg_view(c.clone()), **numbers)
     for turn in ("first", "second"):
         call(f"{turn} padded", c, memory.view(4, 64)[:, :16], b, **numbers)
         call(f"{turn} other m", c[:3], a[:3], b, **numbers)

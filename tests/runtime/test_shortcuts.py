@@ -57,7 +57,9 @@ def test_each_call_brings_its_own_values(cases, name, is_short, m, a_pitch, numb
     assert (case["short"], case["result"]) == (is_short, [m, 8, 8, 1, "torch.float16"])
 
 
-@pytest.mark.parametrize(("name", "copied", "step"), [("misaligned", "a", 0), ("shifted out", "out", 2)])
+@pytest.mark.parametrize(
+    ("name", "copied", "step"), [("misaligned", "a", 0), ("negated", "a", 0), ("shifted out", "out", 2)]
+)
 def test_addresses_that_the_kernel_cannot_take_still_get_their_copy(cases, name, copied, step):
     case = cases[name]
     assert len(case["events"]) == 5
@@ -68,6 +70,7 @@ def test_addresses_that_the_kernel_cannot_take_still_get_their_copy(cases, name,
     ("name", "message"),
     [
         ("out in a", "out must not lie within"),
+        ("negated out", "out is a negated view"),
         ("gradient", "records no gradient"),
         ("other type", "the types differ"),
         ("not a switch", "constant_b must be True or False"),

@@ -92,6 +92,7 @@ class Server:
     def _the_long_way(
         self, form: Form, given: dict[str, Any], out: Any, stream: int | None, options: tuple[Any, ...]
     ) -> Any:
+        _resolve_signs(given, stream, options)
         key, values, wants_gradient = _look(form, given, stream, options)
         prepared = self._prepared.get(key) or self._prepare(form, given, values, stream, options)
         product, like_name, out_shape, out_dtype = prepared
@@ -150,6 +151,15 @@ class Server:
             kernel = record.kernel.with_dependent_launch(False) if serial else record.kernel
             self._loaded.setdefault(key, LoadedKernel(kernel, device))
         return self._loaded[key]
+
+
+def _resolve_signs(given: dict[str, Any], stream: int | None, options: tuple[Any, ...]) -> None:
+    """A view such as `z.conj().imag` only notes that its memory is to be negated."""
+    for place, (name, value) in enumerate(given.items()):
+        if torch_tensors.is_torch(value) and value.is_neg():
+            if name == OUT or stream is not None or (place and options[0] is True):  # or a promised weight
+                raise InputError(f"{name} is a negated view: pass the result of its resolve_neg()")
+            given[name] = value.resolve_neg()
 
 
 def _look(

@@ -21,7 +21,8 @@ def is_torch(tensor: object) -> bool:
 def check_call(wants_gradient: bool, stream: int | None) -> None:
     if stream is not None:
         raise InputError("PyTorch tensors run on PyTorch's current stream: use `with torch.cuda.stream(...)`")
-    if wants_gradient and sys.modules["torch"].is_grad_enabled():
+    torch = sys.modules["torch"]
+    if wants_gradient and torch.is_grad_enabled() and not torch.is_inference_mode_enabled():
         raise InputError("tuner records no gradient: call it under torch.no_grad(), or detach the tensors")
 
 

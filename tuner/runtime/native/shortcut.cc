@@ -40,11 +40,12 @@ constexpr int kFastCall = 0x80;
   X(void, PyEval_RestoreThread, void*) X(double, PyFloat_AsDouble, Object*)                             \
   X(Object*, PyErr_Occurred, void) X(void*, PyLong_AsVoidPtr, Object*)                                  \
   X(Object*, PyObject_GetAttr, Object*, Object*) X(Object*, PyUnicode_InternFromString, const char*)    \
-  X(const char*, PyUnicode_AsUTF8AndSize, Object*, ssize_t*) X(void, PyErr_SetString, Object*, const char*)
+  X(const char*, PyUnicode_AsUTF8AndSize, Object*, ssize_t*) X(void, PyErr_SetString, Object*, const char*) \
+  X(Object*, PyObject_CallMethodObjArgs, Object*, Object*, ...)
 #define TUNER_DECLARE(Result, name, ...) Result (*name)(__VA_ARGS__);
 TUNER_PYTHON_FUNCTIONS(TUNER_DECLARE)
 
-Object *none, *yes, *float_type, *int_type, *tensor_type, *parameter_type, *error_type, *requires_grad;
+Object *none, *yes, *float_type, *int_type, *tensor_type, *parameter_type, *error_type, *requires_grad, *is_neg;
 
 template <class Pointer>
 bool find(Pointer& pointer, const char* name) {
@@ -119,16 +120,21 @@ class Shown {
     if (!add_word(tensor.dimensions) || !add_word(tensor.device) || !add_word(tensor.dtype) ||
         !add_bytes(tensor.shape, bytes) || !add_bytes(tensor.strides, bytes))
       return false;
-    Object* wants_gradient = PyObject_GetAttr(value, requires_grad);
-    if (!wants_gradient) return PyErr_Clear(), false;
-    Py_DecRef(wants_gradient);
-    return add_word(wants_gradient == yes);
+    return add_answer(PyObject_GetAttr(value, requires_grad)) &&
+           add_answer(PyObject_CallMethodObjArgs(value, is_neg, nullptr));
   }
 
   Object* bytes() const { return PyBytes_FromStringAndSize(bytes_, used_); }
 
  private:
   bool add_word(int64_t word) { return add_bytes(&word, sizeof word); }
+
+  // Takes over the reference.
+  bool add_answer(Object* answer) {
+    if (!answer) return PyErr_Clear(), false;
+    Py_DecRef(answer);
+    return add_word(answer == yes);
+  }
 
   bool add_bytes(const void* source, size_t count) {
     if (count > sizeof bytes_ - used_) return false;
@@ -195,7 +201,7 @@ extern "C" __attribute__((visibility("default"))) Object* tuner_python_functions
   auto table = static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule, "dlpack_exchange_api"));
   if (!table || table->major != 1 || !table->describe) return PyErr_Clear(), nullptr;
   describe = table->describe, tensor_type = tensor, parameter_type = parameter, error_type = error;
-  requires_grad = PyUnicode_InternFromString("requires_grad");
+  requires_grad = PyUnicode_InternFromString("requires_grad"), is_neg = PyUnicode_InternFromString("is_neg");
   return Py_BuildValue("(NN)", PyCFunction_NewEx(&methods[0], nullptr, nullptr),
                        PyCFunction_NewEx(&methods[1], nullptr, nullptr));
 }
