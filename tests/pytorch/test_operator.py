@@ -43,10 +43,20 @@ def test_pytorch_s_own_checks_pass(db, rows):
     assert set(results.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("shape", [(4,), (0, 4), (2, 3, 4)])
-def test_first_and_second_gradients_match_differences(db, shape):
+def test_a_forward_mode_gradient_is_refused_rather_than_zero(db):
     tuner.torch.use(db)
-    tensors = [torch.randn(each, dtype=torch.float64, requires_grad=True) for each in (shape, (5, 4), (5,))]
+    x, weight = draw(3, 24), draw(8, 24)
+    with pytest.raises(InputError, match="no forward-mode gradient"):
+        torch.func.jvp(lambda each: torch.ops.tuner.linear(each, weight), (x,), (x,))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [*((shape, torch.float64) for shape in ((4,), (0, 4), (2, 3, 4))), ((2, 4), torch.complex128)],
+)
+def test_first_and_second_gradients_match_differences(db, shape, dtype):
+    tuner.torch.use(db)
+    tensors = [torch.randn(each, dtype=dtype, requires_grad=True) for each in (shape, (5, 4), (5,))]
     assert torch.autograd.gradcheck(torch.ops.tuner.linear, tensors)
     assert torch.autograd.gradgradcheck(torch.ops.tuner.linear, tensors[:2])
 

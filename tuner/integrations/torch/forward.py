@@ -30,13 +30,17 @@ class Forward:
         layer = self.layer()
         if layer is None:
             raise InputError("this is a shallow copy of a layer that is gone: call tuner.torch.apply on it")
+        if type(layer).forward is not nn.Linear.forward:  # its class has been changed since
+            if self.promises.batch_invariant:
+                raise InputError(f"batch_invariant cannot cover the forward of {type(layer).__name__}")
+            return type(layer).forward(layer, input)
         weight, bias, promises = layer.weight, layer.bias, self.promises
         if promises.constant_b and not isinstance(weight, nn.Parameter):
             promises = Promises(False, promises.batch_invariant)  # it has just been computed
         if torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch._C._is_tracing():
             if self.has_records and _is_ordinary(input):
                 return self._dispatched(input, weight, bias, promises)
-        elif type(input) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and _is_ordinary(input):
+        elif _are_plain(input, weight, bias) and _is_ordinary(input):
             if torch._C._is_any_autocast_enabled() or (
                 torch.is_grad_enabled() and torch._C._any_requires_grad(input, weight, bias)
             ):
@@ -53,6 +57,12 @@ class Forward:
     def _dispatched(self, x: Tensor, weight: Tensor, bias: Tensor | None, promises: Promises) -> Tensor:
         constant_b, batch_invariant = promises
         return op.linear(x, weight, bias, db=self.db, constant_b=constant_b, batch_invariant=batch_invariant)
+
+
+def _are_plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        type(x) in PLAIN_TYPES and type(weight) in PLAIN_TYPES and (bias is None or type(bias) in PLAIN_TYPES)
+    )
 
 
 def _is_ordinary(x: Tensor) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from tuner.errors import InputError
 from tuner.integrations.torch.router import ROUTERS
@@ -34,6 +35,8 @@ def _run(
     batch_invariant: bool = False,
 ) -> Tensor:
     _check_weight(weight)
+    if forward_ad._current_level >= 0:  # PyTorch would take the missing gradient for zero
+        raise InputError("torch.ops.tuner.linear has no forward-mode gradient")
     # PyTorch's result may be a view of its own scratch, and autograd would forbid changing that in place.
     with torch._C._AutoDispatchBelowADInplaceOrView():
         return ROUTERS.named(db).linear(x, weight, bias, Promises(constant_b, batch_invariant)).contiguous()
@@ -65,8 +68,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], keyword_only_inputs: Any, output: T
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
     x, weight = ctx.saved_tensors
     return (
-        None if weight is None else gradient @ weight,
-        None if x is None else _as_rows(gradient).T @ _as_rows(x),
+        None if weight is None else gradient @ weight.conj(),
+        None if x is None else _as_rows(gradient).T @ _as_rows(x).conj(),
         None if ctx.bias_shape is None else gradient.sum_to_size(ctx.bias_shape),
     )
 

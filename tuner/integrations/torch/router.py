@@ -154,7 +154,10 @@ class Routers:
 def name_of(db: str | os.PathLike[str]) -> str:
     if not isinstance(db, str | os.PathLike):
         raise InputError(f"db must be the path of a database or a bundle, not {type(db).__name__}")
-    return str(Path(db).absolute())
+    try:
+        return str(Path(db).expanduser().absolute())
+    except RuntimeError as error:
+        raise InputError(f"cannot find the home folder in {db}") from error
 
 
 ROUTERS = Routers()
