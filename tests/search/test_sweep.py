@@ -12,6 +12,7 @@ from tuner.api.ranges import tune_ranges
 from tuner.database import Database, Failure, Outcome, best_records
 from tuner.errors import CudaError
 from tuner.hardware import H100
+from tuner.plan import Schedule
 from tuner.rules.families import FAMILIES, family_of
 from tuner.runtime.spans import span_at, spans_of
 from tuner.search.probe import step_end
@@ -111,6 +112,41 @@ def test_a_kernel_that_is_wrong_in_a_probe_never_serves(db):
     assert covered(results) == list(SIZES)
     assert {result.status for result in results} == {"measured"}
     assert not wrong & {span.record.schedule for span in spans(db)}
+
+
+def test_a_winner_that_fails_at_the_end_of_its_step_gives_way_to_another(db):
+    """Only there does it meet the other kinds of data."""
+    jobs, wrong = FakeJobs(), []
+
+    def first_after_the_anchors(schedule):
+        if len(jobs.finals) > 2 and not wrong:  # the safe kernel has the second
+            wrong.append(schedule)
+        return Failure(Outcome.WRONG_RESULT, "planted") if schedule in wrong else None
+
+    jobs.on_final = first_after_the_anchors
+    results = sweep(db, jobs, range(1101, 2000))
+    assert wrong in jobs.finals
+    assert {result.status for result in results} == {"measured"}
+    assert covered(results) == list(range(1101, 2000))
+    assert results[0].schedule not in wrong
+
+
+def test_a_later_run_tries_others_where_every_candidate_failed(db):
+    tune(db, [replace(GEMM, m=m) for m in anchors(SIZES)], FakeJobs(), trials=6, rules="wgmma")
+    (failed,) = sweep(db, FakeJobs(on_build=lambda _: Failure(Outcome.REJECTED, "planted")))
+    assert (failed.status, covered([failed])) == ("failed", list(SIZES))
+    assert {result.status for result in sweep(db, FakeJobs())} == {"measured"}
+
+
+def test_it_learns_from_a_record_that_lacks_the_later_decisions(db):
+    tune(db, [replace(GEMM, m=1024)], FakeJobs(), trials=6, rules="wgmma")
+    with Database(db) as database:
+        (record,) = database.records()
+        early = {name: value for name, value in record.schedule.as_dict().items() if name != "fused"}
+        older = replace(record, gemm=replace(GEMM, m=4000), schedule=Schedule.of("wgmma", early))
+        database.replace_records(older.gemm, H100, older.status, [older])
+    assert covered(sweep(db, jobs := FakeJobs(), range(900, 1025))) == list(range(900, 1025))
+    assert older.schedule not in jobs.measured
 
 
 @pytest.mark.parametrize("cause", ["interrupted", "the card failed"])

@@ -37,7 +37,7 @@ class Proposer:
     """Chooses what a probe tries: winners at other M, which `known` collects, and the model's picks."""
 
     def __init__(self, known: list[Schedule], trials: int, seed: int) -> None:
-        self.known, self._seed = known, seed
+        self.known, self._seed = [family_of(each).completed(each) for each in known], seed
         self._new_trials = ceil_div(trials, PROBES_TO_A_SEARCH)
         self._probes = 0
 
@@ -46,6 +46,8 @@ class Proposer:
             self._model = CostModel(ledger.history(), self._seed)
         self._probes += 1
         evolution = Evolution(ledger.space, self._model, Random(f"{self._seed} {ledger.gemm.key}"))
+        for failed in ledger.trials.keys() - ledger.times_us().keys():
+            evolution.take(failed)
         latest = evolution.adopt(self.known[-1:], 1)
         others = evolution.adopt(self.known, self._new_trials // 2)
         return [*latest, *others, *evolution.propose(self._new_trials)]

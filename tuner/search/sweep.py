@@ -78,11 +78,18 @@ class Sweep:
             entry = self._entered(ledger, winner.schedule)
         is_open = last + 1 in sizes and self._covering(last + 1) is None
         following = self._probe(last + 1, sizes) if is_open else None
-        hold_final(ledger, self._jobs, entry.measure(), RACE_SHARE * race_seconds(ledger), self._budget)
-        ledger.cover_from(m)
-        if (record := ledger.best_record(Status.MEASURED)) is None:
+        # The favourite meets every check only here, so others get their turn if it fails.
+        if not (self._has_winner(entry) or self._has_winner(self._entered(ledger))):
             self.problem = ledger.explain_failures()
-        return record, following
+            return None, None
+        ledger.cover_from(m)
+        return ledger.best_record(Status.MEASURED), following
+
+    def _has_winner(self, entry: Probe) -> bool:
+        """After its final."""
+        ledger = entry.ledger
+        hold_final(ledger, self._jobs, entry.measure(), RACE_SHARE * race_seconds(ledger), self._budget)
+        return ledger.best_record(Status.MEASURED) is not None
 
     def _limit(self, m: int, sizes: range) -> int:
         """No span passes over a record, since that serves its own M in any case."""
