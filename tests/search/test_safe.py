@@ -11,7 +11,7 @@ from tuner.database import Database, Failure, Outcome, Status
 from tuner.hardware import H100
 from tuner.plan.expression import evaluate
 from tuner.runtime.values import dense_others, dense_variables
-from tuner.search.safe import SAFE_SCHEDULE, checked_workload
+from tuner.search.safe import SAFE_SCHEDULE, SAFE_SCHEDULES, checked_workload
 from tuner.workload import Gemm, byte_width
 
 GEMM = Gemm(512, 512, 512)
@@ -39,6 +39,17 @@ def test_one_that_fails_the_gate_is_not_kept_and_costs_no_winner(tmp_path):
     assert (result.status, safe_records(db)) == ("measured", [])
     with Database(db) as database:
         assert [trial.outcome for trial in database.trials(checked_workload(GEMM))] == [wrong.outcome]
+
+
+def test_a_narrower_one_stands_in_where_it_spills(tmp_path):
+    gemm, db = workload("tf32-km-kn", 64, 134, 202), tmp_path / "records.db"
+    spill = Failure(Outcome.REJECTED, "planted")
+    tune(
+        db, [gemm], FakeJobs(on_build=lambda schedule: spill if schedule == SAFE_SCHEDULE else None), trials=2
+    )
+    (record,) = safe_records(db)
+    assert record.schedule == SAFE_SCHEDULES[1]
+    assert build(checked_workload(gemm), record.schedule, H100).cubin
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
 """The one slow kernel that a workload keeps beside its winners, for any M at any alignment."""
 
+import itertools
 from dataclasses import replace
 
 from tuner.database import Failure, Record, Status
 from tuner.errors import DeviceMemoryError
 from tuner.jobs import Jobs
+from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
 from tuner.rules.mma.decisions import Decisions
 from tuner.search.ledger import Ledger
@@ -15,6 +17,7 @@ from tuner.workload import Gemm
 SAFE_SCHEDULE = Decisions(
     warps_m=4, warp_m=16, k_steps=2, stages=2, group_m=8, max_alignment=1, any_pitch=1
 ).schedule
+SAFE_SCHEDULES = SAFE_SCHEDULE, SAFE_SCHEDULE.but(warp_n=16)  # the second, where the first spills
 CHECKED_M = 77  # more than a tile, and odd
 
 
@@ -30,24 +33,27 @@ class SafeKernel:
         space = Space(checked_workload(winners.gemm), winners.gpu, [family_of(SAFE_SCHEDULE)])
         self._ledger, self._jobs = Ledger(winners.database, space, winners.environments), jobs
         is_kept = any(map(winners.is_current, winners.database.safe_records(space.gemm, space.gpu)))
-        is_wanted = not is_kept and SAFE_SCHEDULE not in self._ledger.trials and space.is_legal(SAFE_SCHEDULE)
-        self._build = jobs.build(space.gemm, SAFE_SCHEDULE) if is_wanted else None
+        untried = (each for each in SAFE_SCHEDULES if not is_kept and each not in self._ledger.trials)
+        self._builds = ((each, jobs.build(space.gemm, each)) for each in untried if space.is_legal(each))
+        self._first = list(itertools.islice(self._builds, 1))
 
     def keep(self) -> None:
         """Stores it once it has passed every check. A failure is stored as a trial."""
-        if self._build is None:
-            return
-        ledger, kernel = self._ledger, self._build.result()
-        if isinstance(kernel, Failure):
-            ledger.add(SAFE_SCHEDULE, kernel)
-            return
+        for schedule, build in itertools.chain(self._first, self._builds):
+            if not isinstance(kernel := build.result(), Failure):
+                self._keep_if_right(schedule, kernel)
+                return
+            self._ledger.add(schedule, kernel)
+
+    def _keep_if_right(self, schedule: Schedule, kernel: Kernel) -> None:
+        ledger = self._ledger
         try:
             (result,) = self._jobs.final(ledger.gemm, [kernel], 0).result()
         except DeviceMemoryError:
             return  # a workload of fewer rows may only just fit
         if isinstance(result, Failure):
-            ledger.add(SAFE_SCHEDULE, result)
+            ledger.add(schedule, result)
             return
-        environment = ledger.environments[SAFE_SCHEDULE.rule]
-        record = Record(ledger.gemm.any_m, ledger.gpu, SAFE_SCHEDULE, environment, Status.SAFE, kernel)
+        environment = ledger.environments[schedule.rule]
+        record = Record(ledger.gemm.any_m, ledger.gpu, schedule, environment, Status.SAFE, kernel)
         ledger.database.replace_records(record.gemm, ledger.gpu, Status.SAFE, [record])
