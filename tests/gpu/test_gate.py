@@ -22,6 +22,7 @@ from tuner.measure.gate import Gate
 from tuner.measure.harness import Harness
 from tuner.measure.stopwatch import Stopwatch
 from tuner.rules.families import families_named
+from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm, byte_width
 
 pytestmark = pytest.mark.gpu
@@ -65,7 +66,7 @@ class PlantingJobs:
         self.jobs, self.waiting, self.schedules = jobs, list(kernels), []
 
     def build(self, gemm, schedule):
-        if not self.waiting:
+        if not self.waiting or schedule == SAFE_SCHEDULE:
             return self.jobs.build(gemm, schedule)
         self.schedules.append(schedule)
         future = Future()
