@@ -66,6 +66,9 @@ class TorchTensor:
     def to(self, dtype):
         return self
 
+    def is_neg(self):
+        return False
+
     def data_ptr(self):
         return self.address
 
