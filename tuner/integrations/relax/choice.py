@@ -45,7 +45,7 @@ class Chooser:
         spans = self._offered(gemm, gemm.m, gpu)
         refusals = [refusal_at(gemm.m, span.record) for span in spans]
         if refusals[0] and all(refusals):
-            raise self._catalogue.refused(Wanted(gemm.any_m, gemm.m, 0), gpu, refusals[0].needs)
+            raise self._catalogue.refused(Wanted(gemm.any_m, gemm.m, 0), refusals[0].needs, gpu)
         first = spans[refusals.index(None)]
         safe = (span for span in spans if span.record.status is Status.SAFE)  # for a misaligned tensor
         return Choice([Turns(MAX_SIZE, _records((first, *safe)))], _described(first))
