@@ -33,7 +33,9 @@ class SafeKernel:
         space = Space(checked_workload(winners.gemm), winners.gpu, [family_of(SAFE_SCHEDULE)])
         self._ledger, self._jobs = Ledger(winners.database, space, winners.environments), jobs
         is_kept = any(map(winners.is_current, winners.database.safe_records(space.gemm, space.gpu)))
-        untried = (each for each in SAFE_SCHEDULES if not is_kept and each not in self._ledger.trials)
+        tried = {each: trial for each, trial in self._ledger.trials.items() if each in SAFE_SCHEDULES}
+        is_settled = is_kept or any(trial.outcome.reached_gpu for trial in tried.values())
+        untried = (each for each in SAFE_SCHEDULES if not is_settled and each not in tried)
         self._builds = ((each, jobs.build(space.gemm, each)) for each in untried if space.is_legal(each))
         self._first = list(itertools.islice(self._builds, 1))
 
