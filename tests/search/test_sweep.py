@@ -59,15 +59,15 @@ def test_a_step_ends_with_its_last_wave(m, end):
 
 
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
-    results = sweep(db, jobs := FakeJobs())
-    assert covered(results) == list(SIZES)
+    results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
+    assert covered(results) == list(sizes)
     assert 2 < len(results) < 12
     assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
     served = [span for span in spans(db) if span.is_tuned]
     assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [
         (result.first_m, result.gemm.m, result.schedule) for result in results
     ]
-    assert sweep(db, again := FakeJobs()) == results
+    assert sweep(db, again := FakeJobs(), sizes) == results
     assert (again.measured, again.finals) == ([], [])
 
 
@@ -101,12 +101,12 @@ def test_without_a_card_the_whole_searches_are_predicted(db):
 def test_a_kernel_that_is_wrong_in_a_probe_never_serves(db):
     jobs, wrong = FakeJobs(), set()
 
-    def every_other_is_wrong(schedule):
-        if len(jobs.measured) > 12 and schedule not in jobs.measured[:-1] and len(jobs.measured) % 2:
+    def each_new_one_is_wrong(schedule):
+        if len(jobs.measured) > 12 and schedule not in jobs.measured[:-1]:
             wrong.add(schedule)
         return Failure(Outcome.WRONG_RESULT, "planted") if schedule in wrong else None
 
-    jobs.on_measure = every_other_is_wrong
+    jobs.on_measure = each_new_one_is_wrong
     results = sweep(db, jobs)
     assert wrong
     assert covered(results) == list(SIZES)

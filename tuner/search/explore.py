@@ -36,7 +36,8 @@ class Explorer:
                 self._refill(evolution)
                 if not self._pending:
                     break
-                for future in wait(self._pending, _POLL_S, FIRST_COMPLETED).done:
+                done = wait(self._pending, _POLL_S, FIRST_COMPLETED).done
+                for future in [each for each in self._pending if each in done]:  # a set's order varies
                     self._collect(future)
                 progressed()
         finally:

@@ -1,7 +1,7 @@
 """A short search at one M of a sweep: which kernel wins there, and up to which M it stays the best."""
 
 from collections.abc import Iterable
-from concurrent.futures import as_completed
+from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 from random import Random
 from typing import NamedTuple
@@ -63,13 +63,16 @@ class Probe:
 
     def measure(self) -> dict[Schedule, Kernel]:
         """Commits a trial for each, and returns the kernels that were built."""
-        ledger, kernels, schedules = self.ledger, {}, dict(self._builds)
-        for build in as_completed(schedules):
+        ledger, kernels, pending = self.ledger, {}, dict(self._builds)
+        while pending:
+            # Of those that are ready, the first: a set's order would break ties differently in each run.
+            build = next(filter(wait(pending, return_when=FIRST_COMPLETED).done.__contains__, pending))
+            schedule = pending.pop(build)
             result: Kernel | float | Failure = build.result()
             if isinstance(result, Kernel):
-                kernels[schedules[build]] = result
+                kernels[schedule] = result
                 result = self._jobs.measure(ledger.gemm, result).result()
-            ledger.add(schedules[build], result)
+            ledger.add(schedule, result)
         return kernels
 
     def winner(self) -> Winner | None:
