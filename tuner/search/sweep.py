@@ -76,7 +76,7 @@ class Sweep:
             last = min(winner.last_m // self._grain * self._grain, self._limit(m, sizes))
             ledger = self._ledger_at(last)
             entry = self._entered(ledger, winner.schedule)
-        is_open = last + 1 in sizes and self._covering(last + 1) is None
+        is_open = self._budget.shape_left_s and last + 1 in sizes and self._covering(last + 1) is None
         following = self._probe(last + 1, sizes) if is_open else None
         # The favourite meets every check only here, so others get their turn if it fails.
         if not (self._has_winner(entry) or self._has_winner(self._entered(ledger))):
