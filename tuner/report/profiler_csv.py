@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.report.comparison import Entry, Timing
-from tuner.shapes.document import MAX_BYTES, Document, decode
+from tuner.shapes.document import Document, read_file
 from tuner.shapes.formats.table.records import read_records, split_line
 from tuner.shapes.rows import BadRow
 from tuner.shapes.sizes import parse_whole
@@ -19,8 +19,8 @@ from tuner.workload.gemm import COMPUTE_DTYPES
 _REQUIRED = ("Operation", "Disposition", "Status", "m", "n", "k", "A", "B", "accum", "Runtime")
 _OPTIONAL = ("Provider", "OperationKind", "gemm_kind", "C", "D", "beta", "batch_count")
 _HEADER_WORDS = frozenset(("problem", "provider", "operation", "disposition", "status", "runtime"))
+_MAX_CHARACTERS = 64 * 2**20
 _DELIMITERS = ",;\t|"
-_COLOUR = re.compile(rb"\x1b\[[0-9;]*[A-Za-z]")
 _BANNER = re.compile(r"={5,}")
 _TENSOR = re.compile(r"(\w+)\s*:\s*(\w+)", re.ASCII)
 _WORD = re.compile(r"\w+", re.ASCII)
@@ -83,11 +83,12 @@ def read_profiler_csv(path: str | Path) -> list[ProfilerResult]:
 
     Rows that failed, other providers' rows, and problems that no `Gemm` can state are passed over.
     """
-    document = _read(path)
-    header_lines = _find_headers(document)
+    document = read_file(str(path))
+    lines = document.text(_MAX_CHARACTERS).split("\n")
+    header_lines = _find_headers(document, lines)
     problems: dict[tuple[Gemm, float], list[ProfilerResult]] = defaultdict(list)
     for header_line, delimiter in header_lines.items():
-        for row in _rows(document, header_line, header_lines):
+        for row in _rows(document, lines, header_line, header_lines):
             try:
                 result = _result(row, delimiter)
             except InputError as error:
@@ -142,22 +143,10 @@ def _remarks(gemm: Gemm, result: ProfilerResult) -> Iterator[str]:
         yield "the profiler did not verify its result"
 
 
-def _read(path: str | Path) -> Document:
-    try:
-        with Path(path).open("rb") as stream:
-            data = stream.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise InputError(f"{path}: cannot be read: {error.strerror}") from error
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{path}: is over {MAX_BYTES // 2**20} MiB; keep only the rows of your shapes")
-    # The profiler colours its stdout even when that is a file.
-    return decode(str(path), _COLOUR.sub(b"", data))
-
-
-def _find_headers(document: Document) -> dict[int, str]:
+def _find_headers(document: Document, lines: Sequence[str]) -> dict[int, str]:
     """Each header's line number and delimiter. Joined files and captures have several."""
     found = {}
-    for number, line in enumerate(document.lines, 1):
+    for number, line in enumerate(lines, 1):
         if sum(word in line.lower() for word in _HEADER_WORDS) < 3:
             continue
         for delimiter in _DELIMITERS:
@@ -169,9 +158,12 @@ def _find_headers(document: Document) -> dict[int, str]:
     return found
 
 
-def _rows(document: Document, header_line: int, headers: Mapping[int, str]) -> Iterator[_Row]:
+def _rows(
+    document: Document, lines: Sequence[str], header_line: int, headers: Mapping[int, str]
+) -> Iterator[_Row]:
     names: list[str] = []
-    for record in read_records(document, header_line, headers[header_line]):
+    numbered = ((at + 1, lines[at]) for at in range(header_line - 1, len(lines)))
+    for record in read_records(numbered, headers[header_line]):
         if isinstance(record, BadRow):
             raise InputError(document.locate(record.line, record.cause))
         cells = record.cells

@@ -1,83 +1,118 @@
-"""Get lines of text from a file, however it was saved."""
+"""The lines of a file, read as they are needed."""
 
-import codecs
-import re
+import io
 import sys
-from dataclasses import dataclass
+import zlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from pathlib import Path
+from typing import IO, Any
 
 from tuner.errors import InputError
+from tuner.shapes.decoding import text_blocks
+from tuner.shapes.limits import MAX_LINE_CHARACTERS
 
-# Millions of rows, yet little enough to refuse a weights file or an endless pipe before memory runs out.
-MAX_BYTES = 64 * 2**20
+HEAD_LINES = 1000
 
-# UTF-32's little-endian mark begins with UTF-16's, so it goes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
-_INVISIBLE_CHARACTER = re.compile("[\ufeff\u200b\u200e\u200f\u2060]")
-_DOS_END_OF_FILE = "\x1a"
+_TEXT_BYTES = bytes([*range(0x09, 0x0E), *range(0x20, 0x100)])
+_BATCH_LINES = 2**17
+_BATCH_CHARACTERS = 2**22
 
 
-@dataclass(frozen=True)
 class Document:
-    """Text, and the name that messages call it by. Line number `i` is `lines[i - 1]`."""
+    """Text that can be read once, by `lines` or by `text`, and the name that messages call it by.
 
-    name: str
-    lines: list[str]
+    `head` holds the first lines, to tell the format by: at most `HEAD_LINES`, and about a mebibyte, so
+    that the last of them may be cut short. Looking at it uses nothing up.
+    """
+
+    def __init__(self, name: str, blocks: Iterator[str]) -> None:
+        self.name = name
+        rest, start = self._checked(blocks), ""
+        for block in rest:
+            start += block
+            if len(start) > MAX_LINE_CHARACTERS:
+                break
+        self.head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
+        self._blocks = chain([start], rest)
 
     def locate(self, line: int, message: object) -> str:
         return f"{self.name}:{line}: {message}"
 
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Each line's number, from 1, and its text without the ending."""
+        return enumerate(chain.from_iterable(self._split_blocks()), start=1)
+
+    def text(self, most: int) -> str:
+        """All of it, unless that is more than so many characters."""
+        blocks, size = [], 0
+        for block in self._blocks:
+            blocks.append(block)
+            if (size := size + len(block)) > most:
+                cause = f"is over {most // 2**20} MiB, the limit for a file that is not read line by line"
+                raise InputError(f"{self.name}: {cause}")
+        return "".join(blocks)
+
+    def _split_blocks(self) -> Iterator[list[str]]:
+        unfinished, done = "", 0
+        for block in self._blocks:
+            lines = (unfinished + block).split("\n")
+            if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
+                cause = f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
+                raise InputError(self.locate(done + lines.index(longest) + 1, cause))
+            unfinished = lines.pop()
+            done += len(lines)
+            yield lines
+        yield [unfinished] if unfinished else []
+
+    def _checked(self, blocks: Iterator[str]) -> Iterator[str]:
+        line = 1
+        try:
+            for block in blocks:
+                if control := block.encode(errors="replace").translate(None, _TEXT_BYTES):
+                    line += block.count("\n", 0, block.index(chr(control[0])))
+                    raise InputError(self.locate(line, "holds binary data, not text; save the list as CSV"))
+                line += block.count("\n")
+                yield block
+        except (OSError, EOFError, zlib.error) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise InputError(f"{self.name}: cannot be read: {cause}") from error
+
 
 def read_file(name: str) -> Document:
-    try:
+    def blocks() -> Iterator[str]:
         with Path(name).open("rb") as stream:
-            return decode(name, stream.read(MAX_BYTES + 1))
-    except OSError as error:
-        raise InputError(f"{name}: cannot be read: {error.strerror}") from error
+            yield from text_blocks(stream)
+
+    return Document(name, blocks())
 
 
 def read_standard_input() -> Document:
     if sys.stdin is None:
         raise InputError("<stdin>: cannot be read: it is closed")
     # Notebooks and embedding programs replace stdin with a stream that has no bytes beneath it.
-    data = getattr(sys.stdin, "buffer", sys.stdin).read(MAX_BYTES + 1)
-    return decode("<stdin>", data.encode() if isinstance(data, str) else data)
+    stream: IO[Any] = getattr(sys.stdin, "buffer", sys.stdin)
+    return Document("<stdin>", text_blocks(stream))
 
 
 def decode(name: str, data: bytes) -> Document:
-    if len(data) > MAX_BYTES:
-        raise InputError(f"{name}: is over {MAX_BYTES // 2**20} MiB, the limit for a shape list")
-    text = _text(data).rstrip(_DOS_END_OF_FILE)
-    text = _INVISIBLE_CHARACTER.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
-    if control := _CONTROL_CHARACTER.search(text):
-        line = text.count("\n", 0, control.start()) + 1
-        raise InputError(f"{name}:{line}: holds binary data, not text; save the list as CSV")
-    return Document(name, text.split("\n"))
+    return Document(name, text_blocks(io.BytesIO(data)))
 
 
-def _text(data: bytes) -> str:
-    # Every name and value that we read is ASCII, so a wrong guess can spoil only notes, or cause an error.
-    if encoding := _wide_encoding(data):
-        return data.decode(encoding, errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
+def tally(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str, int]]:
+    """Each text with the number of its first line and how often it came, so that it is parsed once.
 
-
-def _wide_encoding(data: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero beside each ASCII character.
-    if re.match(rb"([^\0]\0){4}", data):
-        return "utf-16-le"
-    if re.match(rb"(\0[^\0]){4}", data):
-        return "utf-16-be"
-    return None
+    It counts in batches, which bound the memory and the wait for an error, so a text may come again.
+    """
+    seen: dict[str, list[int]] = {}
+    characters, last = 0, _BATCH_LINES
+    for number, text in lines:
+        if entry := seen.get(text):
+            entry[1] += 1
+        else:
+            seen[text] = [number, 1]
+            characters += len(text)
+        if number >= last or characters > _BATCH_CHARACTERS:
+            yield from ((first, each, times) for each, (first, times) in seen.items())
+            seen, characters, last = {}, 0, number + _BATCH_LINES
+    yield from ((first, each, times) for each, (first, times) in seen.items())

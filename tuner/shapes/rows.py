@@ -1,18 +1,24 @@
-"""What the reader of any format hands back."""
+"""What the reader of any format is given, and what it hands back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from tuner.shapes.document import Document
 
 Notify = Callable[[str], None]
 
 
-@dataclass(frozen=True)
-class Row:
-    """One shape. `values` holds, under our column names, only what the file says about it."""
+class Row(NamedTuple):
+    """One shape. `values` holds, under our column names, only what the file says about it.
+
+    Flags fill in the rest. Without `m`, the row takes its M from `--m`. A row that stands for several
+    equal lines says so in `times`, which multiplies its `count`.
+    """
 
     line: int
     values: dict[str, Any]
+    times: int = 1
 
 
 @dataclass(frozen=True)
@@ -21,3 +27,41 @@ class BadRow:
 
     line: int
     cause: str
+
+
+@dataclass(frozen=True)
+class Unsupported:
+    """A sound row that no `Gemm` can hold, such as a complex product. Rows of one cause are listed as one."""
+
+    line: int
+    cause: str
+    times: int = 1
+
+
+@dataclass(frozen=True)
+class Notice:
+    """Something assumed or dropped. The user hears each text once, after the file's name."""
+
+    text: str
+
+
+Item = Row | BadRow | Unsupported | Notice
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the user says about the files, apart from the columns. None stands for a flag not given."""
+
+    format: str | None = None
+    m: Sequence[range] | None = None
+    tensor_parallel: int | None = None
+    fused: bool | None = None  # a model's q, k and v are one product, and so are its gate and up
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str  # for --format
+    title: str  # follows "read as"
+    detect: Callable[[Sequence[str]], bool]  # from a document's `head`
+    read: Callable[[Document, Options], Iterator[Item]]
+    describes_a_model: bool = False  # only then do `tensor_parallel` and `fused` have an effect

@@ -11,8 +11,8 @@ from tuner.errors import InputError
 from tuner.shapes.built_in import BUILT_IN_LISTS, RESERVED_LISTS, built_in_list
 from tuner.shapes.document import Document, read_file, read_standard_input
 from tuner.shapes.flags import Completer, checked_flags, workload
-from tuner.shapes.formats import read_rows
-from tuner.shapes.rows import BadRow, Notify
+from tuner.shapes.formats import choose_format
+from tuner.shapes.rows import BadRow, Notice, Notify, Options, Unsupported
 from tuner.shapes.sizes import is_size, parse_size
 from tuner.workload import Gemm
 
@@ -77,8 +77,10 @@ def _names_nothing(source: str) -> bool:
 def _read_document(document: Document, flags: Mapping[str, Any], notify: Notify) -> Iterator[Gemm]:
     completer = Completer(flags)
     problems: list[str] = []
-    for row in read_rows(document, notify):
-        if isinstance(row, BadRow):
+    for row in choose_format(document, None).read(document, Options()):
+        if isinstance(row, Notice):
+            notify(f"{document.name}: {row.text}")
+        elif isinstance(row, BadRow | Unsupported):
             problems.append(document.locate(row.line, row.cause))
         else:
             try:

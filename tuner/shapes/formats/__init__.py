@@ -1,12 +1,37 @@
-"""A module or package for each format, whose reader turns a `Document` into `Row`s."""
+"""A module or package for each format, and the choice between them.
 
-from collections.abc import Iterator
+To add a format, give its module a `FORMAT = Format(name, title, detect, read)` and list that in `FORMATS`.
 
+- `detect(head)` looks at the first lines and never raises. The first format that answers yes is taken, so
+  the particular ones go before the general ones. A table takes whatever is left.
+- `read(document, options)` yields `Row`, `BadRow`, `Unsupported` and `Notice`, as `rows.py` describes them.
+  A fault of the whole document raises `InputError(document.locate(line, cause))`. Since `--format` skips
+  `detect`, it may be handed any text.
+- A log streams `document.lines()`. Passing these through `tally`, less whatever differs between equal calls
+  (times, pointers), parses a repeated line once: give its `times` to the `Row`.
+- JSON comes whole from `json_values.read_json`, or element by element with line numbers from `json_items`.
+  `json_start(head)` helps to detect it.
+
+The caller does the rest: it applies flags and `--m`, checks sizes and types, merges repeats, lists the
+`Gemm`s that cannot be tuned, limits the distinct shapes, and refuses a document that yields no row.
+"""
+
+from tuner.errors import InputError
 from tuner.shapes.document import Document
-from tuner.shapes.formats.table import read_table
-from tuner.shapes.rows import BadRow, Notify, Row
+from tuner.shapes.formats import table
+from tuner.shapes.rows import Format
+
+FORMATS: tuple[Format, ...] = (
+    # The formats of single tools.
+    # The general ones.
+    table.FORMAT,
+)
 
 
-def read_rows(document: Document, notify: Notify) -> Iterator[Row | BadRow]:
-    """The one place that picks a reader. A fault of the whole document raises `InputError`."""
-    return read_table(document, notify)
+def choose_format(document: Document, name: str | None) -> Format:
+    if name is None:
+        return next(each for each in FORMATS if each.detect(document.head))
+    for each in FORMATS:
+        if each.name == name.lower():
+            return each
+    raise InputError(f"unknown format {name!r}; the formats are {', '.join(each.name for each in FORMATS)}")

@@ -13,7 +13,6 @@ from tuner.shapes.sizes import is_size
 
 _DELIMITERS = ",;\t|"
 _DELIMITER_LINE = re.compile(r'\s*"?sep=([^\w" ])"?[\s,;]*', re.IGNORECASE)
-_MAX_LINES_SEARCHED = 1000
 _EXPECTED = "a table starts with a header such as m,n,k,dtype, split by commas, semicolons or tabs"
 
 
@@ -72,13 +71,13 @@ def read_header(document: Document, record: Record, notify: Notify) -> Header:
         repr(n) if n else f"{at + 1} (unnamed)" for at, n in enumerate(names[:width]) if at not in column_at
     ]
     if ignored:
-        notify(f"{document.name}: ignored column{'s' if len(ignored) > 1 else ''} {', '.join(ignored)}")
+        notify(f"ignored column{'s' if len(ignored) > 1 else ''} {', '.join(ignored)}")
     return Header(names, column_at, width)
 
 
 def _candidates(document: Document) -> Iterator[_Candidate]:
     delimiters = _DELIMITERS
-    for number, line in enumerate(document.lines[:_MAX_LINES_SEARCHED], start=1):
+    for number, line in enumerate(document.head, start=1):
         if declared := _DELIMITER_LINE.fullmatch(line):
             # A file that was saved again can keep a declaration that is no longer true.
             delimiters = declared[1] + _DELIMITERS
@@ -103,5 +102,5 @@ def _accept(
     document: Document, header: _Candidate, seen: list[_Candidate], notify: Notify
 ) -> tuple[int, str]:
     if titles := [c.line for c in seen if c.line < header.line and not c.is_comment]:
-        notify(document.locate(titles[0], f"ignored the text above the header on line {header.line}"))
+        notify(f"ignored the text from line {titles[0]}, above the header on line {header.line}")
     return header.line, header.delimiter

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import islice, pairwise
 
 from tuner.errors import InputError
 from tuner.shapes.document import Document
 from tuner.shapes.formats.table.header import Header, find_header, read_header
 from tuner.shapes.formats.table.names import SIZE_COLUMNS
 from tuner.shapes.formats.table.records import Record, is_comment, looks_like_a_shape, read_records
-from tuner.shapes.rows import BadRow, Notify, Row
+from tuner.shapes.rows import BadRow, Item, Notice, Options, Row
 from tuner.shapes.sizes import parse_whole
 from tuner.workload import flag_text
 from tuner.workload.gemm import FORMULA_COLUMNS, SWITCHES
@@ -20,19 +20,21 @@ _SPLIT_NUMBER = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 _SUMMARY_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|avg|(geo)?mean):?", re.IGNORECASE)
 
 
-def read_table(document: Document, notify: Notify) -> Iterator[Row | BadRow]:
-    header_line, delimiter = find_header(document, notify)
-    records = read_records(document, header_line, delimiter)
+def read_table(document: Document, options: Options) -> Iterator[Item]:
+    said: list[str] = []
+    header_line, delimiter = find_header(document, said.append)
+    records = read_records(islice(document.lines(), header_line - 1, None), delimiter)
     first = next(records)
     if isinstance(first, BadRow):
         raise InputError(document.locate(first.line, first.cause))
-    header = read_header(document, first, notify)
+    header = read_header(document, first, said.append)
+    yield from map(Notice, said)
     is_empty = True
     for record in records:
         if isinstance(record, Record) and _holds_no_shape(record, header):
             # Under a column of labels, `#1,64,64,64` may be a row as well as a comment.
             if record.is_comment and 0 not in header.column_at and looks_like_a_shape(record.cells):
-                notify(f"{document.name}: skipped rows that start with # or //; quote the label to keep one")
+                yield Notice("skipped rows that start with # or //; quote the label to keep one")
             continue
         is_empty = False
         yield _row(record, header, delimiter) if isinstance(record, Record) else record

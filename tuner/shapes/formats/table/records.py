@@ -2,10 +2,11 @@
 
 import csv
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
-from tuner.shapes.document import Document
+from tuner.shapes.limits import MAX_LINE_CHARACTERS
 from tuner.shapes.rows import BadRow
 
 # A spreadsheet's error value in the first column (#DIV/0!, #N/A, #NAME?, ####) is no comment.
@@ -35,34 +36,38 @@ def looks_like_a_shape(cells: list[str]) -> bool:
     return sum(cell[:1].isdigit() and cell[-1].isdigit() for cell in cells) >= 3
 
 
-def read_records(document: Document, header_line: int, delimiter: str) -> Iterator[Record | BadRow]:
-    """The header and all that follows it. A quoted cell may span lines."""
-    lines = document.lines
-    index = header_line - 1
-    while index < len(lines):
-        if index >= header_line and is_comment(lines[index]):
-            yield Record(index + 1, split_line(lines[index], delimiter), is_comment=True)
-            index += 1
-            continue
-        record, line_count = _read_record(lines, index, delimiter)
-        yield record
-        index += line_count
+def read_records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Record | BadRow]:
+    """The header, which is the first of the lines, and all that follows it. A quoted cell may span lines."""
+    rest = iter(lines)
+    for at, (number, line) in enumerate(rest):
+        if at and is_comment(line):
+            yield Record(number, split_line(line, delimiter), is_comment=True)
+        else:
+            yield read_record(number, line, rest, delimiter)
 
 
-def _read_record(lines: list[str], start: int, delimiter: str) -> tuple[Record | BadRow, int]:
-    # The line past the end is read only while a quote is open, which the csv module would not report.
-    feed = (lines[i] + "\n" if i < len(lines) else "" for i in range(start, len(lines) + 1))
-    reader = csv.reader(feed, delimiter=delimiter, skipinitialspace=True)
+def read_record(number: int, line: str, rest: Iterator[tuple[int, str]], delimiter: str) -> Record | BadRow:
+    """Takes from `rest` the lines that a quoted cell runs on to."""
+    # The None past the end is read only while a quote is open, which the csv module would not report.
+    taken: list[str | None] = []
+
+    def feed() -> Iterator[str]:
+        size = 0
+        for text in chain([line], (text for _, text in rest), [None]):
+            if (size := size + len(text or "")) > MAX_LINE_CHARACTERS:
+                raise csv.Error
+            taken.append(text)
+            yield "" if text is None else text + "\n"
+
     try:
-        cells = next(reader)
+        cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True))
     except csv.Error:
-        return BadRow(start + 1, "a cell is too long, or its quote is never closed"), len(lines) - start
-    end = start + reader.line_num
-    if end > len(lines):
-        return BadRow(start + 1, "a quote is opened and never closed"), reader.line_num
-    if any(looks_like_a_shape(split_line(line, delimiter)) for line in _quoted_lines(cells, reader.line_num)):
-        return BadRow(start + 1, f"a quote runs on to line {end} and hides a row"), reader.line_num
-    return Record(start + 1, _tidy(cells)), reader.line_num
+        return BadRow(number, "a cell is too long, or its quote is never closed")
+    if taken[-1] is None:
+        return BadRow(number, "a quote is opened and never closed")
+    if any(looks_like_a_shape(split_line(each, delimiter)) for each in _quoted_lines(cells, len(taken))):
+        return BadRow(number, f"a quote runs on to line {number + len(taken) - 1} and hides a row")
+    return Record(number, _tidy(cells))
 
 
 def _quoted_lines(cells: list[str], line_count: int) -> list[str]:

@@ -1,0 +1,6 @@
+"""How much a shape list may hold. Each limit is far above real use, and keeps time and memory bounded."""
+
+MAX_LINE_CHARACTERS = 2**20
+MAX_JSON_CHARACTERS = 32 * 2**20  # of one value, which is parsed whole; JSON Lines has no limit
+MAX_NESTING = 32
+MAX_SHAPES = 250_000  # distinct ones
