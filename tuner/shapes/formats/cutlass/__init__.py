@@ -1,0 +1,1 @@
+"""The output of `cutlass_profiler`, and the lists of problems that CUTLASS takes."""

@@ -1,0 +1,200 @@
+"""CUTLASS's lists of problems: the heuristics' JSON, and the profiler's testlist with the same fields."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document
+from tuner.shapes.formats.cutlass.tensors import addend_type, element_type, tensor
+from tuner.shapes.formats.products import (
+    Matrix,
+    Product,
+    UnsupportedError,
+    distinct,
+    parse_real,
+    product_items,
+    quoted,
+)
+from tuner.shapes.formats.table.records import Record, is_comment, read_records, split_line
+from tuner.shapes.json_values import json_items, json_start
+from tuner.shapes.rows import Format, Item, Options
+from tuner.shapes.sizes import parse_whole
+
+Fields = Mapping[str, str]  # names and values in lower case
+
+_DELIMITERS = ",;\t"
+_KERNEL = "operation_name"
+_READ = re.compile(
+    r"[mnkabcd]|(dtype|layout)(_\w+)?|accum|alpha|beta|batch_count|use_fast_acc|operation(_name)?"
+)
+# These choose a kernel, and leave the product as it is.
+_IDLE = re.compile(
+    r"(cta|instr?|warps?|cluster|alignment|split_k)_\w+|configs|estimated_runtime|raster_order|stages"
+    r"|swizzle_size|voidc|op_class|(min|max)_cc|use_pdl"
+)
+_NAME_3X = re.compile(
+    r"cutlass3x_sm[0-9]+_[a-z]+_[a-z0-9]*gemm_(?P<a>[a-z0-9]+)_(?P<b>[a-z0-9]+)_(?P<acc>[a-z0-9]+)"
+    r"_(?P<c>[a-z0-9]+)_(?P<d>[a-z0-9]+)(_[0-9x]+){1,3}_(?P<layout>[nt]{3})_align\w+"
+)
+# These kernels all write a column-major output. Their names leave out a type that is the sum's.
+_NAME_2X = re.compile(
+    r"cutlass_(simt|tensorop)_((?P<d>[a-z]+[0-9]+)_)?(?P<acc>[hsdi])(?P<instruction>[0-9]*)gemm"
+    r"(_(?P<a>b?f16|tf32|[su][48]))?_[0-9x]+_[0-9x]+_(?P<layout>[nt]{2})_align[0-9]+"
+)
+_SUMS = {"h": "f16", "s": "f32", "d": "f64", "i": "s32"}
+_LONGEST_NAME = 256
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+def _problem(fields: Fields, assumed: Sequence[str] = ()) -> Product:
+    if fields.get("operation", "gemm") != "gemm":
+        raise UnsupportedError(f"the operation {quoted(fields['operation'])}")
+    if missing := [name for name in "mnk" if name not in fields]:
+        raise InputError(f"the problem has no {' or '.join(missing)}")
+    a, b, out = (_matrix(fields, letter) for letter in "abd")
+    m, n, k, batch = (parse_whole(name, fields.get(name, "1")) for name in ("m", "n", "k", "batch_count"))
+    beta = parse_real("beta", fields.get("beta", "0"))
+    if (fast := fields.get("use_fast_acc", "true")) not in _TRUTH:
+        raise InputError(f"use_fast_acc must be true or false, not {quoted(fast)}")
+    dropped = (name for name in fields if not (_READ.fullmatch(name) or _IDLE.fullmatch(name)))
+    return Product(
+        m,
+        n,
+        k,
+        a,
+        b,
+        out,
+        element_type("dtype_acc", fields.get("accum") or fields.get("dtype_acc", "f32")),
+        batch=batch,
+        alpha=parse_real("alpha", fields.get("alpha", "1")),
+        beta=beta,
+        c_dtype=addend_type(fields.get("c") or fields.get("dtype_c", "")) if beta else "",
+        fast_accumulation=_TRUTH[fast],
+        remarks=(*assumed, *(f"the field {quoted(name)} is dropped" for name in dropped)),
+    )
+
+
+def _matrix(fields: Fields, letter: str) -> Matrix:
+    if given := fields.get(letter) or (letter == "d" and "dtype_d" not in fields and fields.get("c")):
+        return tensor(letter.upper(), given)
+    if f"dtype_{letter}" not in fields:
+        raise InputError(f"the problem has no dtype_{letter}")
+    return Matrix(element_type(f"dtype_{letter}", fields[f"dtype_{letter}"]), _layout(fields, letter) == "t")
+
+
+def _layout(fields: Fields, letter: str) -> str:
+    own, layout = fields.get(f"layout_{letter}"), fields.get("layout")
+    if layout is not None and not re.fullmatch("[nt]{3}", layout):
+        raise InputError(f"layout must be three of n and t, for A, B and D, not {quoted(layout)}")
+    shared = layout and layout["abd".index(letter)]
+    if own not in ("n", "t", None) or (own and shared and own != shared):
+        raise InputError(f"layout_{letter} must be {shared or 'n or t'}, not {quoted(own or '')}")
+    if not (own or shared):
+        raise InputError("the problem has no layout")
+    return own or shared or ""
+
+
+def _from_json(value: object) -> Product:
+    if not isinstance(value, dict):
+        raise InputError("a problem must be an object with m, n, k, dtype_a, dtype_b, dtype_d and layout")
+    fields = {
+        name.lower(): each.strip().lower() if isinstance(each, str) else _number_text(each)
+        for name, each in value.items()
+        if each is not None
+    }
+    if len(fields) < sum(each is not None for each in value.values()):
+        raise InputError("a field is given twice, in different letter cases")
+    return _problem(fields)
+
+
+def _number_text(value: object) -> str:
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else json.dumps(value)
+
+
+def _is_heuristics(head: Sequence[str]) -> bool:
+    text = json_start(head).lower()
+    return '"dtype_a"' in text and bool('"dtype_d"' in text or re.search(r'"layout"\s*:\s*"[nt]{3}"', text))
+
+
+def _read_heuristics(document: Document, options: Options) -> Iterator[Item]:
+    for line, value in json_items(document):
+        yield from product_items(line, 1, _from_json, value)
+
+
+def _fields_in_name(kernel: str) -> dict[str, str]:
+    if len(kernel) > _LONGEST_NAME:
+        return {}
+    if name := _NAME_3X.fullmatch(kernel):
+        types = {f"dtype_{part}": name[part] for part in ("a", "b", "acc", "c", "d")}
+        return types | {"layout": name["layout"], "use_fast_acc": str("fastaccum" in kernel).lower()}
+    if name := _NAME_2X.fullmatch(kernel):
+        total = _SUMS[name["acc"]]
+        given = name["a"] or ("tf32" if total == "f32" and name["instruction"] else total)
+        types = {"dtype_a": given, "dtype_b": given, "dtype_acc": total, "dtype_d": name["d"] or total}
+        return types | {"layout": f"{name['layout']}n"}
+    return {}
+
+
+def _from_row(names: Sequence[str], cells: Sequence[str]) -> Product:
+    if len(cells) < len(names) or any(cells[len(names) :]):
+        raise InputError(f"the row has {len(cells)} cells, but the header has {len(names)}")
+    fields = {name: cell for name, cell in zip(names, cells, strict=False) if cell or name in ("m", "n", "k")}
+    implied = _fields_in_name(fields.get(_KERNEL, ""))
+    if "layout_a" in fields:
+        implied.pop("layout", None)
+    if "c" in fields and "d" not in fields and "dtype_d" not in fields and "dtype_d" in implied:
+        fields["dtype_c"] = fields.pop("c")
+    absent = [size for size in "mnk" if size not in fields]
+    assumed = [f"there is no column {size}, so the profiler's default of 1024 is assumed" for size in absent]
+    return _problem(implied | dict.fromkeys(absent, "1024") | fields, assumed)
+
+
+def _find_header(head: Sequence[str]) -> tuple[int, str, list[str]] | None:
+    """Its index, delimiter and names."""
+    for at, line in enumerate(head):
+        for delimiter in _DELIMITERS:
+            if delimiter in line and not is_comment(line):
+                names = split_line(line.lower(), delimiter)
+                if len({"m", "n", "k", _KERNEL}.intersection(names)) >= 2:
+                    return at, delimiter, names
+    return None
+
+
+def _is_testlist(head: Sequence[str]) -> bool:
+    if json_start(head) or (found := _find_header(head)) is None:
+        return False
+    at, delimiter, names = found
+    if {"dtype_a", "dtype_d"} <= set(names) or {_KERNEL, "a", "b"} <= set(names):
+        return True
+    first_row = next((line for line in head[at + 1 :] if line.strip() and not is_comment(line)), delimiter)
+    is_named = bool(_fields_in_name(split_line(first_row.lower(), delimiter)[0]))
+    return is_named and not {"dtype", "a_layout", "b_layout"}.intersection(names)
+
+
+def _testlist_items(document: Document) -> Iterator[Item]:
+    if (found := _find_header(document.head)) is None:
+        raise InputError(
+            document.locate(1, "no header names a testlist's columns, such as operation_name,m,n,k")
+        )
+    at, delimiter, header = found
+    names = header[: max(place for place, name in enumerate(header, 1) if name)]
+    if _KERNEL not in names and not _READ.fullmatch(names[0]):
+        names[0] = _KERNEL  # the first column is the kernel's name, whatever it is called
+    if len(set(names)) < len(names):
+        raise InputError(document.locate(at + 1, "the header names a column twice"))
+    for record in read_records((each for each in document.lines() if each[0] > at), delimiter):
+        if not isinstance(record, Record):
+            yield record
+        elif any(record.cells) and not record.is_comment:
+            cells = [cell.lower() for cell in record.cells]
+            yield from product_items(record.line, 1, _from_row, names, cells) if cells != header else ()
+
+
+HEURISTICS_FORMAT = Format("cutlass-json", "a list of CUTLASS problems", _is_heuristics, _read_heuristics)
+TESTLIST_FORMAT = Format(
+    "cutlass-testlist",
+    "a CUTLASS testlist",
+    _is_testlist,
+    lambda document, _: distinct(_testlist_items(document)),
+)

@@ -1,0 +1,165 @@
+"""The table that `cutlass_profiler` writes to a `.gemm.csv`, or to stdout after its report."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document
+from tuner.shapes.formats.cutlass.tensors import addend_type, element_type, tensor
+from tuner.shapes.formats.products import Product, distinct, parse_real, product_items, quoted
+from tuner.shapes.formats.table.records import Record, is_comment, record_of, record_texts, split_line
+from tuner.shapes.rows import BadRow, Format, Item, Notice, Options
+from tuner.shapes.sizes import parse_whole
+
+_PROBLEM = ("m", "n", "k", "A", "B", "accum")
+_OPTIONAL = ("OperationKind", "gemm_kind", "C", "D", "alpha", "beta", "batch_count")
+_RUN = ("Operation", "Disposition", "Status", "Runtime", "Provider")
+_HEADER_WORDS = frozenset(("problem", "provider", "operation", "disposition", "status", "runtime"))
+_DELIMITERS = ",;\t|"
+_BANNER = re.compile(r"={5,}")
+_WORD = re.compile(r"\w+", re.ASCII)
+_DENSE_GEMM = {"OperationKind": ("gemm",), "gemm_kind": ("gemm", "universal")}
+_REMEMBERED_PROBLEMS = 256
+
+
+@dataclass(frozen=True)
+class ProfilerRow:
+    line: int
+    cells: Mapping[str, str]  # by the profiler's own spelling of each column that is present
+    delimiter: str
+
+    def require(self, *names: str) -> None:
+        if missing := [name for name in names if name not in self.cells]:
+            raise InputError(f"the header above has no column {' or '.join(map(repr, missing))}")
+
+    def word(self, name: str) -> str:
+        """An unknown word only passes its row over, so a damaged one must not be taken for that."""
+        if not _WORD.fullmatch(self.cells[name]):
+            raise InputError(f"{name} must be one of the profiler's words, not {quoted(self.cells[name])}")
+        return self.cells[name].lower()
+
+    def number(self, name: str, default: str = "") -> float:
+        return parse_real(name, self.cells.get(name, default), decimal_comma=self.delimiter == ";")
+
+    def other_kind(self) -> str:
+        """What the row times, unless that is a dense GEMM."""
+        kinds = ((self.word(name), dense) for name, dense in _DENSE_GEMM.items() if self.cells.get(name))
+        return next((kind for kind, dense in kinds if kind not in dense), "")
+
+    def product(self) -> Product:
+        output = "D" if "D" in self.cells else "C"  # older releases have no D, and write their result to C
+        self.require(*_PROBLEM, output)
+        a, b, out = (tensor(name, self.cells[name]) for name in ("A", "B", output))
+        accumulator = element_type("accum", self.word("accum"))
+        m, n, k, batch = (
+            parse_whole(name, self.cells.get(name, "1"), decimal_comma=self.delimiter != ",")
+            for name in ("m", "n", "k", "batch_count")
+        )
+        alpha, beta = self.number("alpha", "1"), self.number("beta", "0")
+        c_dtype = addend_type(self.cells.get("C", "")) if beta else ""
+        return Product(m, n, k, a, b, out, accumulator, batch=batch, alpha=alpha, beta=beta, c_dtype=c_dtype)
+
+
+class ProfilerTables:
+    """The rows under each header. Joined files and captures have several."""
+
+    def __init__(self, document: Document) -> None:
+        self._document = document
+        self.first_header_line = 0
+
+    def __iter__(self) -> Iterator[ProfilerRow | BadRow]:
+        header: _Header | None = None
+        lines = self._document.lines()
+        for number, line in lines:
+            if delimiter := _header_delimiter(line):
+                header = _Header(self._document, number, line, delimiter)
+                self.first_header_line = self.first_header_line or number
+            elif header and not is_comment(line):
+                if '"' in line:  # a quoted cell may run on
+                    _, line = next(record_texts(chain([(number, line)], lines), header.delimiter))
+                record = record_of(number, line, header.delimiter)
+                if isinstance(record, BadRow):
+                    yield record
+                elif record.cells and _BANNER.fullmatch(record.cells[0]):
+                    header = None
+                elif sum(map(bool, record.cells)) >= 3:  # fewer is prose, such as a shell's prompt
+                    yield header.row(record)
+        if not self.first_header_line:
+            cause = "no header names cutlass_profiler's columns, such as Operation, Status and Runtime"
+            raise InputError(
+                self._document.locate(1, f"{cause}; give the .gemm.csv file that its --output writes")
+            )
+
+
+class _Header:
+    def __init__(self, document: Document, number: int, line: str, delimiter: str) -> None:
+        self.delimiter = delimiter
+        self._line = number
+        self._names = names = split_line(line, delimiter)
+        self._width = max(at for at, name in enumerate(names, 1) if name)
+        self._columns = {}
+        squeezed = [_squeezed(name) for name in names]
+        for wanted in (*_PROBLEM, *_OPTIONAL, *_RUN):
+            # The exact spelling goes first, since a user's tag `M` may stand beside the profiler's `m`.
+            exact = [at for at, name in enumerate(names) if name == wanted]
+            places = exact or [at for at, name in enumerate(squeezed) if name == _squeezed(wanted)]
+            if len(places) > 1:
+                raise InputError(document.locate(number, f"column {wanted!r} is given twice"))
+            if places:
+                self._columns[wanted] = places[0]
+
+    def row(self, record: Record) -> ProfilerRow | BadRow:
+        cells = record.cells
+        if len(cells) < self._width or any(cells[len(self._names) :]):
+            return BadRow(record.line, f"the row has {len(cells)} cells, but the header has {self._width}")
+        named = {name: cells[at] for name, at in self._columns.items()}
+        return ProfilerRow(record.line, named, self.delimiter)
+
+
+def _header_delimiter(line: str) -> str:
+    lower = line.lower()
+    if sum(word in lower for word in _HEADER_WORDS) < 3:
+        return ""
+    fitting = (each for each in _DELIMITERS if len(_HEADER_WORDS.intersection(split_line(lower, each))) >= 3)
+    return next(fitting, "")
+
+
+def _squeezed(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())
+
+
+def _detect(head: Sequence[str]) -> bool:
+    """On stdout, the table may lie far below the head, after a report on each kernel."""
+    starts = {line.partition(":")[0].strip() for line in head}
+    return {"Problem ID", "OperationKind"} <= starts or any(
+        "disposition" in line.lower() and _header_delimiter(line) for line in head if not is_comment(line)
+    )
+
+
+def _items(document: Document) -> Iterator[Item]:
+    recent: dict[tuple[str | None, ...], None] = {}  # a problem has a row for each kernel
+    for row in ProfilerTables(document):
+        if isinstance(row, BadRow):
+            yield row
+        elif (key := tuple(map(row.cells.get, (*_PROBLEM, *_OPTIONAL, "Status")))) not in recent:
+            recent = recent if len(recent) < _REMEMBERED_PROBLEMS else {}
+            recent[key] = None
+            yield from product_items(row.line, 1, _problem, row)
+
+
+def _problem(row: ProfilerRow) -> Product | Notice:
+    if kind := row.other_kind():
+        return Notice(f"rows of the kind {quoted(kind)} are left out, since that is not a dense GEMM")
+    has_failed = "Status" in row.cells and row.word("Status") != "success"
+    if has_failed and any(row.cells.get(name) == "" for name in _PROBLEM):
+        return Notice("failed rows that state no problem are left out")
+    return row.product()
+
+
+def _read(document: Document, options: Options) -> Iterator[Item]:
+    return distinct(_items(document))
+
+
+FORMAT = Format("cutlass-profiler", "cutlass_profiler's output", _detect, _read)

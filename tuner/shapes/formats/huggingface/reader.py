@@ -1,0 +1,125 @@
+"""Turn a configuration into rows, which take their M from `--m`."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document
+from tuner.shapes.formats.huggingface.architectures import ARCHITECTURES, Architecture
+from tuner.shapes.formats.huggingface.layers import ConfigError, Linear, Model, Unknown
+from tuner.shapes.formats.products import FULL_PRECISION, quoted
+from tuner.shapes.json_values import json_start, read_json
+from tuner.shapes.rows import Format, Item, Notice, Options, Row, Unsupported
+from tuner.workload.dtypes import canonical_dtype
+
+Config = Mapping[str, Any]
+
+_TEXT = "text_config"
+_SIGNS = ('"hidden_size"', '"n_embd"', '"architectures"', '"transformers_version"', f'"{_TEXT}"')
+_WITH_VOCABULARY = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+_REMARKS = {
+    "quantization_config": "quantization_config is dropped; give it with --b-dtype and --group-size",
+    "auto_map": "the code that auto_map names is not read, so the layers are transformers' own",
+}
+
+
+def _detect(head: Sequence[str]) -> bool:
+    text = json_start(head)
+    if not text.startswith("{") or '"m"' in text.lower():
+        return False
+    return '"model_type"' in text or any(sign in text for sign in _SIGNS)
+
+
+def _read(document: Document, options: Options) -> Iterator[Item]:
+    outer = read_json(document)
+    try:
+        if not isinstance(outer, dict):
+            raise ConfigError("", "a model's configuration must be a JSON object")
+        config = outer[_TEXT] if isinstance(outer.get(_TEXT), dict) else outer
+        architecture = _architecture(config)
+        if options.m is None:
+            raise ConfigError(
+                "", "a model gives only N and K; give the tokens with --m, such as --m 1,16,2048"
+            )
+        values = _types(config, outer)
+        if values.get("dtype") == "float32":
+            yield Notice(FULL_PRECISION)
+        for layer in _layers(config, outer, architecture, options):
+            if isinstance(layer, Linear):
+                sizes = {"n": layer.n, "k": layer.k, "a_layout": "mk", "b_layout": layer.b_layout}
+                epilogue = {"epilogue": "bias"} if layer.has_bias else {}
+                yield Row(_line(document, "model_type"), values | sizes | epilogue, layer.calls)
+            else:
+                yield (
+                    Unsupported(_line(document, layer.key), layer.cause)
+                    if isinstance(layer, Unknown)
+                    else layer
+                )
+    except ConfigError as error:
+        raise InputError(document.locate(_line(document, error.key), error)) from error
+
+
+def _architecture(config: Config) -> Architecture:
+    name = config.get("model_type")
+    if isinstance(name, str) and name.lower() in ARCHITECTURES:
+        return ARCHITECTURES[name.lower()]
+    fault = "there is no model_type" if name is None else f"the layers of {quoted(str(name))} are not known"
+    known = ", ".join(sorted(ARCHITECTURES))
+    raise ConfigError(
+        "model_type", f"{fault}; if they are those of one of these, set model_type to it: {known}"
+    )
+
+
+def _types(config: Config, outer: Config) -> dict[str, Any]:
+    given = (
+        (key, each[key]) for each in (config, outer) for key in ("dtype", "torch_dtype") if each.get(key)
+    )
+    for key, spelling in given:
+        try:
+            return {"dtype": canonical_dtype(spelling, key)}
+        except InputError as error:
+            raise ConfigError(key, str(error)) from error
+    return {}
+
+
+def _layers(
+    config: Config, outer: Config, architecture: Architecture, options: Options
+) -> Iterator[Linear | Unknown | Notice]:
+    fused = architecture.is_fused if options.fused is None else options.fused
+    model = Model(config, architecture, options.tensor_parallel or 1, fused)
+    yield from model.attention()
+    yield from model.feed_forward()
+    if _has_vocabulary_head(outer, architecture):
+        yield model.head()
+    else:
+        yield Notice("the model's head depends on its task, and is left out")
+    for key, value in outer.items():
+        if key.endswith("_config") and key not in (_TEXT, *_REMARKS) and _is_a_tower(key, value):
+            yield Unknown(key, f"the layers of {quoted(key)}")
+    if options.fused is None:
+        how, flag = ("fused", "--separate") if fused else ("separate", "--fused")
+        yield Notice(f"projections of one input are {how}, as transformers runs them; {flag} changes that")
+    yield from (Notice(remark) for key, remark in _REMARKS.items() if outer.get(key) or config.get(key))
+    yield from map(Notice, model.remarks)
+
+
+def _has_vocabulary_head(outer: Config, architecture: Architecture) -> bool:
+    classes = outer.get("architectures")
+    if architecture.is_encoder or not (classes and isinstance(classes, list)):
+        return not architecture.is_encoder
+    return any(str(each).endswith(_WITH_VOCABULARY) for each in classes)
+
+
+def _is_a_tower(key: str, value: object) -> bool:
+    return isinstance(value, dict) and (key in ("vision_config", "audio_config") or "model_type" in value)
+
+
+def _line(document: Document, key: str) -> int:
+    """Where the key first stands, which is within the text model's part if it is there too."""
+    lines = [at for at, line in enumerate(document.head, 1) if json.dumps(key) in line]
+    start = next((at for at, line in enumerate(document.head, 1) if f'"{_TEXT}"' in line), 0)
+    return next((at for at in lines if at >= start), lines[0] if lines else 1)
+
+
+FORMAT = Format("huggingface", "a Hugging Face configuration", _detect, _read, describes_a_model=True)

@@ -1,0 +1,73 @@
+"""Pick the lines of one program out of a log that others write to as well."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from tuner.errors import InputError
+from tuner.shapes.document import tally
+from tuner.shapes.formats.products import Product, product_items, quoted
+from tuner.shapes.formats.table.records import is_comment
+from tuner.shapes.rows import Item, Notice
+
+# The part of a line that states a call, the same for equal calls. None for a line of some other program,
+# and empty for one of this program that is no call.
+Pick = Callable[[str], str | None]
+
+_CELL_BOUNDARY = re.compile(r"[,;\t|]")
+_REPEATS = re.compile(r" *([1-9][0-9]{0,17}) ")
+_COUNTED = "a number that starts a line is read as its count of calls, as `uniq -c` writes it"
+
+
+def is_log(head: Sequence[str], pick: Pick) -> bool:
+    """A table may quote a log in its comments, or in a column of notes."""
+    for at, line in enumerate(head):
+        if pick(line) is not None and not is_comment(line):
+            return not any(map(_names_sizes, head[:at]))
+    return False
+
+
+def counted(line: str, start: int, call: str) -> str:
+    """The call, behind the count that `uniq -c` may have put before `start`."""
+    if start and (repeats := _REPEATS.fullmatch(line, 0, start)):
+        return repeats[0].lstrip() + call
+    return call
+
+
+def read_log(
+    lines: Iterable[tuple[int, str]], pick: Pick, read: Callable[[str], Product | Notice]
+) -> Iterator[Item]:
+    first_other = others = 0
+
+    def calls() -> Iterator[tuple[int, str]]:
+        nonlocal first_other, others
+        for number, line in lines:
+            call = pick(line)
+            if call and not is_comment(line):
+                yield number, call
+            elif call != "" and line.strip() and (call or not is_comment(line)):
+                first_other, others = first_other or number, others + 1
+
+    for number, call, times in tally(calls()):
+        repeats = _REPEATS.match(call)
+        if repeats:
+            yield Notice(_COUNTED)
+        text, factor = (call[repeats.end() :], int(repeats[1])) if repeats else (call, 1)
+        yield from product_items(number, times * factor, read, text)
+    if others == 1:
+        yield Notice(f"line {first_other} states no call, and is passed over")
+    elif others:
+        yield Notice(f"{others:,} lines state no call, and are passed over; the first is line {first_other}")
+
+
+def unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+    """Two processes that share a log can write into each other's lines."""
+    fields: dict[str, str] = {}
+    for name, value in pairs:
+        if name in fields:
+            raise InputError(f"{quoted(name)} is given twice; two lines may have run together")
+        fields[name] = value
+    return fields
+
+
+def _names_sizes(line: str) -> bool:
+    return {"m", "n", "k"} <= {cell.strip(" \"'") for cell in _CELL_BOUNDARY.split(line.lower())}

@@ -1,0 +1,221 @@
+"""A product as a BLAS library or CUTLASS states it, and its restatement with a row-major output."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.rows import BadRow, Item, Notice, Row, Unsupported
+from tuner.shapes.sizes import parse_whole
+from tuner.workload.dtypes import DTYPE_BITS, FLOAT8
+from tuner.workload.formula import TENSOR_DTYPES
+from tuner.workload.gemm import COMPUTE_DTYPES
+
+_NUMBER = re.compile(r"[+-]?([0-9]+[.,]?[0-9]*|[.,][0-9]+)([eE][+-]?[0-9]+)?")
+_THOUSANDS_OR_FRACTION = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
+_LONGEST_WORD = 64
+
+STRIDES_DROPPED = "pitches and batch strides are dropped, so padded or shared matrices are read as dense ones"
+_ALPHA_DROPPED = "an alpha other than 1 is dropped where beta is 0"
+_EMPTY = "products with a size of 0 are left out"
+FULL_PRECISION = "float32 is read as tf32 only with --compute-dtype tf32"
+_AS_TF32 = "float32 products that allow fewer bits are read as tf32"
+_FAST_MATH = "float8 products with fast accumulation are read as fast_math"
+
+
+class UnsupportedError(Exception):
+    """The row is sound, but no `Gemm` can state it."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """As the product uses it: A is m by k, B is k by n, and the output m by n."""
+
+    dtype: str
+    row_major: bool = False
+    pitch: int | None = None
+    batch_stride: int | None = None
+    has_scale: bool = False
+    has_scale_vector: bool = False  # a factor for each of A's rows, or each of B's columns
+
+    @property
+    def transposed(self) -> "Matrix":
+        return replace(self, row_major=not self.row_major)
+
+    def is_dense(self, rows: int, columns: int, batch: int) -> bool:
+        runs, length = (rows, columns) if self.row_major else (columns, rows)
+        has_gaps = runs > 1 and self.pitch not in (None, length)
+        return not has_gaps and (batch == 1 or self.batch_stride in (None, rows * columns))
+
+
+@dataclass(frozen=True)
+class Product:
+    """activation(alpha · A · B + beta · C + bias), in the file's own terms. An empty type is not given."""
+
+    m: int
+    n: int
+    k: int
+    a: Matrix
+    b: Matrix
+    out: Matrix
+    compute_dtype: str = ""
+    batch: int = 1
+    alpha: float = 1
+    beta: float = 0
+    c_dtype: str = ""
+    has_bias: bool = False  # with a value for each of the m rows
+    bias_dtype: str = ""
+    activation: str = ""
+    fast_accumulation: bool = False
+    calls: int = 1
+    remarks: tuple[str, ...] = ()  # what its reader assumed or dropped
+
+    def columns(self) -> dict[str, Any]:
+        """The sizes, types and layouts in our terms, without the epilogue."""
+        ours = self._with_row_major_output()
+        columns = {
+            "m": ours.m,
+            "n": ours.n,
+            "k": ours.k,
+            "dtype": ours.a.dtype,
+            "b_dtype": ours.b.dtype,
+            "out_dtype": ours.out.dtype,
+            "compute_dtype": ours.compute_dtype,
+            "a_layout": "mk" if ours.a.row_major else "km",
+            "b_layout": "kn" if ours.b.row_major else "nk",
+            "batch": ours.batch,
+        }
+        return {name: value for name, value in columns.items() if value != ""}
+
+    def items(self, line: int, times: int) -> Iterator[Item]:
+        sizes = {"m": self.m, "n": self.n, "k": self.k, "the batch": self.batch, "the call count": self.calls}
+        for name, size in sizes.items():
+            if size < 0:
+                raise InputError(f"{name} must not be negative, and is {size}")
+        if 0 in sizes.values():
+            yield Notice(_EMPTY)
+            return
+        values = self.columns()
+        remarks = [*self.remarks, *self._dropped(), *_settle_precision(values)]
+        if epilogue := "+".join(self._steps()):
+            values["epilogue"] = epilogue
+        if self.fast_accumulation and values.get("dtype") in FLOAT8:
+            values["fast_math"] = True
+            remarks.append(_FAST_MATH)
+        yield from map(Notice, remarks)
+        yield Row(line, values, times * self.calls)
+
+    def _with_row_major_output(self) -> "Product":
+        """A column-major A·B is, in the same memory, the row-major product of B's and A's transposes."""
+        if self.out.row_major:
+            return self
+        a, b, out = self.b.transposed, self.a.transposed, self.out.transposed
+        return replace(self, m=self.n, n=self.m, a=a, b=b, out=out)
+
+    def _steps(self) -> Iterator[str]:
+        ours = self._with_row_major_output()
+        present = {
+            "scale": ours.a.has_scale or ours.b.has_scale,
+            "row_scale": ours.a.has_scale_vector,
+            "col_scale": ours.b.has_scale_vector,
+        }
+        yield from filter(present.get, present)
+        if self.beta:
+            yield _typed("addend", self.c_dtype)
+        if self.has_bias and self.out.row_major:
+            raise UnsupportedError("a bias for each row of the output")
+        if self.has_bias:
+            yield _typed("bias", self.bias_dtype)
+        if self.activation:
+            yield self.activation
+        if self.out.has_scale and DTYPE_BITS[self.out.dtype] <= 8:  # the libraries scale no wider output
+            yield "scale"
+
+    def _dropped(self) -> Iterator[str]:
+        m, n, k = self.m, self.n, self.k
+        matrices = ((self.a, m, k), (self.b, k, n), (self.out, m, n))
+        if not all(matrix.is_dense(rows, columns, self.batch) for matrix, rows, columns in matrices):
+            yield STRIDES_DROPPED
+        if self.alpha != 1 and not self.beta:
+            yield _ALPHA_DROPPED
+
+
+def product_items(line: int, times: int, read: Callable[..., Product | Notice], *row: Any) -> list[Item]:
+    """What comes of `read(*row)`, which gives a `Notice` for a row that it leaves out."""
+    try:
+        result = read(*row)
+        return [result] if isinstance(result, Notice) else list(result.items(line, times))
+    except UnsupportedError as error:
+        return [Unsupported(line, str(error), times)]
+    except InputError as error:
+        return [BadRow(line, str(error))]
+
+
+def distinct(items: Iterable[Item]) -> Iterator[Item]:
+    """For a file with a row for each kernel, in which a repeated problem is no further call."""
+    seen: set[tuple[Any, ...]] = set()
+    for item in items:
+        if isinstance(item, Row):
+            if (key := (*item.values, *item.values.values())) in seen:
+                continue
+            seen.add(key)
+        yield item
+
+
+def operand(dtype: str, name: str, operation: str, pitch: int | None = None) -> Matrix:
+    """A column-major matrix under BLAS's operation. For real numbers, C is the same as T."""
+    letter = operation.lower().removeprefix("op_")
+    if letter not in ("n", "t", "c"):
+        raise InputError(f"{name} must be N, T or C, not {quoted(operation)}")
+    return Matrix(dtype, row_major=letter != "n", pitch=pitch)
+
+
+def dtype_of(name: str, word: str, ours: Mapping[str, str], foreign: re.Pattern[str]) -> str:
+    """`foreign` matches the library's other types, which tells them from a damaged word."""
+    if word.lower() in ours:
+        return ours[word.lower()]
+    if len(word) <= _LONGEST_WORD and foreign.fullmatch(word.lower()):
+        raise UnsupportedError(f"the type {word}")
+    raise InputError(f"unknown {name} {quoted(word)}")
+
+
+def optional_whole(fields: Mapping[str, str], *names: str) -> int | None:
+    """Under the first of its names that is there."""
+    return next((parse_whole(name, fields[name]) for name in names if name in fields), None)
+
+
+def parse_real(name: str, text: str, *, decimal_comma: bool = False) -> float:
+    if not decimal_comma and _THOUSANDS_OR_FRACTION.fullmatch(text):
+        raise InputError(f"{name} {text!r} is ambiguous, since ',' may mark thousands or a fraction")
+    is_number = len(text) <= _LONGEST_WORD and _NUMBER.fullmatch(text)
+    if not is_number or not math.isfinite(number := float(text.replace(",", "."))):
+        raise InputError(f"{name} must be a number, not {quoted(text)}")
+    return number
+
+
+def quoted(text: str) -> str:
+    return repr(text) if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]!r}..."
+
+
+def _settle_precision(values: dict[str, Any]) -> Iterator[str]:
+    dtype, compute = values.get("dtype"), values.get("compute_dtype")
+    if compute is not None and compute not in COMPUTE_DTYPES:
+        raise UnsupportedError(f"sums in {compute}")
+    if dtype == "tf32":
+        values |= {name: "float32" for name, value in values.items() if value == "tf32"}
+        values["compute_dtype"] = "tf32"
+    elif dtype == "float32" and compute in (None, "float32"):
+        values.pop("compute_dtype", None)  # which leaves it to the flag
+        yield FULL_PRECISION
+    elif dtype == "float32" and compute == "tf32":
+        yield _AS_TF32
+    elif compute == "tf32":
+        values["compute_dtype"] = "float32"
+
+
+def _typed(step: str, dtype: str) -> str:
+    if dtype and dtype not in TENSOR_DTYPES:
+        raise UnsupportedError(f"{step} of {dtype}")
+    return f"{step}({dtype})" if dtype else step

@@ -1,0 +1,1 @@
+"""What hipBLASLt and rocBLAS log: lines for their bench programs, and profiles."""

@@ -1,0 +1,107 @@
+"""Command lines for `hipblaslt-bench` and `rocblas-bench`. They are split into words, and never run."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from tuner.errors import InputError
+from tuner.shapes.formats.logs import counted, is_log, read_log, unique
+from tuner.shapes.formats.products import Product, quoted
+from tuner.shapes.formats.rocm.calls import read_call
+from tuner.shapes.limits import MAX_LINE_CHARACTERS
+from tuner.shapes.rows import Format, Notice
+
+_COMMAND = re.compile(r"(?:hipblaslt|rocblas)-bench(?:\.exe)?[\"']?\s++(?=[-\\])")
+_SHELL_SYNTAX = re.compile(r"[|;&<>#]")
+_REDIRECTED = re.compile(r"\s[0-9]\Z")
+_OPTION = re.compile(r"--?([a-z]\w*)(?:=(.*))?")
+_LONG_NAMES = {
+    "sizem": "m",
+    "sizen": "n",
+    "sizek": "k",
+    "transposea": "transa",
+    "transposeb": "transb",
+    "r": "precision",
+    "f": "function",
+    "i": "iters",
+    "j": "cold_iters",
+    "v": "verify",
+    "h": "help",
+}
+_NO_CALL = ("help", "version", "yaml", "data")
+_DEFAULTS = {"m": "128", "n": "128", "k": "128", "transa": "N", "transb": "N"}
+
+
+def _pick(line: str) -> str | None:
+    if "-bench" not in line or (command := _COMMAND.search(line)) is None:
+        return None
+    return counted(line, line.rfind(" ", 0, command.start()) + 1, line[command.start() :])
+
+
+def _joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    """A backslash continues a command, which then has the number of its first line."""
+    rest = iter(lines)
+    for number, line in rest:
+        parts, size = [line], len(line)
+        if "\\" in line and _pick(line):
+            while parts[-1].rstrip().endswith("\\") and size <= MAX_LINE_CHARACTERS:
+                parts[-1] = parts[-1].rstrip()[:-1]
+                parts.append(next(rest, (0, ""))[1])
+                size += len(parts[-1])
+        yield number, " ".join(parts)
+
+
+def _product(command: str) -> Product | Notice:
+    if len(_COMMAND.findall(command)) > 1:
+        raise InputError("the line holds two commands; give each a line of its own")
+    program, *words = _before_shell_syntax(command.lower()).split()
+    given = unique(_options(words))
+    if idle := [name for name in _NO_CALL if name in given]:
+        return Notice(f"commands with --{idle[0]} state no product, and are left out")
+    is_rocblas = program.startswith("rocblas")
+    defaults = dict(_DEFAULTS)
+    if not {"a_type", "b_type", "d_type"} <= given.keys():
+        defaults["precision"] = "f32_r" if is_rocblas else "f16_r"
+    assumed = tuple(
+        f"where a command gives no {name}, the program's default of {value} is assumed"
+        for name, value in defaults.items()
+        if name not in given
+    )
+    if not is_rocblas:
+        defaults["function"] = "matmul"
+    return read_call(defaults | given, is_rocblas=is_rocblas, assumed=assumed)
+
+
+def _before_shell_syntax(command: str) -> str:
+    if (syntax := _SHELL_SYNTAX.search(command)) is None:
+        return command
+    if syntax[0] not in "<>":
+        return command[: syntax.start()]
+    if any(word.startswith("-") for word in re.split("[|;#]|&&", command[syntax.end() :])[0].split()):
+        raise InputError(f"options follow {syntax[0]!r}; put the redirection last")
+    return _REDIRECTED.sub("", command[: syntax.start()])
+
+
+def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+    """A switch has an empty value."""
+    name, value = "", None
+    for word in words:
+        if option := _OPTION.fullmatch(word):
+            if name:
+                yield name, (value or "").strip("\"'")
+            name, value = _LONG_NAMES.get(option[1], option[1]), option[2]
+            if re.fullmatch(r"[mnk][0-9]+", name):
+                raise InputError(f"write {quoted(word)} with a space before the size")
+        elif name and value is None:
+            value = word
+        else:
+            raise InputError(f"{quoted(word)} is neither an option nor the value of one")
+    if name:
+        yield name, (value or "").strip("\"'")
+
+
+FORMAT = Format(
+    "rocm-bench",
+    "hipblaslt-bench or rocblas-bench commands",
+    lambda head: is_log(head, _pick),
+    lambda document, _: read_log(_joined(document.lines()), _pick, _product),
+)

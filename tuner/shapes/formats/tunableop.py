@@ -1,0 +1,106 @@
+"""PyTorch TunableOp's files of untuned products and of results."""
+
+import re
+from dataclasses import replace
+
+from tuner.errors import InputError
+from tuner.shapes.formats.logs import is_log, read_log
+from tuner.shapes.formats.products import Matrix, Product, UnsupportedError, dtype_of, operand, quoted
+from tuner.shapes.rows import Format
+from tuner.workload.dtypes import DTYPE_BITS
+
+_CELL_BOUNDARY = re.compile(r"[,;\t|]")
+_ANY_OPERATOR = re.compile(r"[a-z]*tunableop_")
+_ANY_PARAMETERS = re.compile(r"[ntc]{2}_[0-9]")
+_OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.{1,99})_([ntc]{2})")
+_SIZE = "[0-9]{1,19}"
+_PARAMETERS = re.compile(
+    rf"(?P<layout>[ntc]{{2}})_(?P<m>{_SIZE})_(?P<n>{_SIZE})_(?P<k>{_SIZE})(_b_(?P<batch>{_SIZE}))?"
+    rf"(_ld_(?P<lda>{_SIZE})_(?P<ldb>{_SIZE})_(?P<ldc>{_SIZE}))?"
+    r"(_rw_(?P<rowwise>[01]))?(_bias_(?P<bias>\w{1,32}))?"
+)
+_TYPE_BOUNDARY = re.compile(r"_(?!e[0-9]m)")
+_DTYPES = {name: name for name in DTYPE_BITS} | {"half": "float16", "float": "float32", "double": "float64"}
+_FOREIGN_DTYPES = re.compile(r"c10::complex<\w+>|float[468]_e[0-9]m\w+|unknown")
+
+_UNRECORDED = "TunableOp records no beta, activation or number of calls, so none is read"
+_UNRECORDED_SCALES = "this release of TunableOp records no kind of scale, so one for each matrix is assumed"
+_UNRECORDED_BIAS = "this release of TunableOp records no bias for scaled products, so none is assumed"
+
+
+def _pick(line: str) -> str | None:
+    cells = [cell.strip(" \"'").lower() for cell in _CELL_BOUNDARY.split(line, 2)[:2]]
+    if cells[0] == "validator" and cells[1:]:
+        return ""
+    is_call = _ANY_OPERATOR.match(cells[0].lstrip("#/ ")) or (cells[1:] and _ANY_PARAMETERS.match(cells[1]))
+    return ",".join(cells) if is_call else None
+
+
+def _is_certain(line: str) -> str | None:
+    call = _pick(line)
+    return call if call == "" or _ANY_OPERATOR.match(call or "") else None
+
+
+def _product(call: str) -> Product:
+    first, _, second = call.partition(",")
+    if (operator := _OPERATOR.fullmatch(first)) is None:
+        raise InputError(f"{quoted(first)} is not an operator such as GemmTunableOp_Half_TN")
+    if (given := _PARAMETERS.fullmatch(second)) is None:
+        raise InputError(f"{quoted(second)} is not a product such as tn_1536_24_512_ld_512_512_1536")
+    kind, types, layout = operator.groups()
+    if layout != given["layout"]:
+        raise InputError(f"the operator says {layout.upper()}, but its parameters say {given['layout']}")
+    is_scaled = kind == "scaledgemm"
+    if bool(given["batch"]) != (kind == "gemmstridedbatched") or (
+        not is_scaled and (given["rowwise"] or given["bias"])
+    ):
+        raise InputError(f"the parameters {quoted(second)} are those of another operator")
+    # Unlike the sizes, the types are in PyTorch's order: the first is that of BLAS's B.
+    b_dtype, a_dtype, out_dtype = _dtypes(types, is_scaled)
+    lda, ldb, ldc = (int(given[name]) if given[name] else None for name in ("lda", "ldb", "ldc"))
+    product = Product(
+        int(given["m"]),
+        int(given["n"]),
+        int(given["k"]),
+        a=operand(a_dtype, "transa", layout[0], lda),
+        b=operand(b_dtype, "transb", layout[1], ldb),
+        out=Matrix(out_dtype, pitch=ldc),
+        compute_dtype="float64" if a_dtype == "float64" else "float32",
+        batch=int(given["batch"] or 1),
+        has_bias=kind == "gemmandbias",
+        remarks=(_UNRECORDED,),
+    )
+    return _scaled(product, given["rowwise"], given["bias"]) if is_scaled else product
+
+
+def _dtypes(types: str, is_scaled: bool) -> list[str]:
+    words = _TYPE_BOUNDARY.split(types)
+    if len(words) != (3 if is_scaled else 1):
+        raise InputError(f"the operator must name {'three types' if is_scaled else 'one type'}: {types!r}")
+    dtypes = [dtype_of("type", word, _DTYPES, _FOREIGN_DTYPES) for word in words]
+    if is_scaled and "tf32" in dtypes[:2]:
+        raise UnsupportedError("a scaled product of tf32")
+    # A float32 output is called tf32 too while PyTorch allows that.
+    return [*dtypes[:2], dtypes[2].replace("tf32", "float32")] if is_scaled else dtypes * 3
+
+
+def _scaled(product: Product, rowwise: str | None, bias: str | None) -> Product:
+    a, b = (
+        replace(matrix, has_scale=rowwise != "1", has_scale_vector=rowwise == "1")
+        for matrix in (product.a, product.b)
+    )
+    assumed = [
+        remark for remark, said in ((_UNRECORDED_SCALES, rowwise), (_UNRECORDED_BIAS, bias)) if not said
+    ]
+    product = replace(product, a=a, b=b, remarks=(*product.remarks, *assumed))
+    if bias is None or bias == "none":
+        return product
+    return replace(product, has_bias=True, bias_dtype=dtype_of("bias", bias, _DTYPES, _FOREIGN_DTYPES))
+
+
+FORMAT = Format(
+    "tunableop",
+    "a PyTorch TunableOp file",
+    lambda head: is_log(head, _is_certain),
+    lambda document, _: read_log(document.lines(), _pick, _product),
+)
