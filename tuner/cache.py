@@ -1,11 +1,16 @@
 """The on-disk cache of build products, keyed by content."""
 
+import fcntl
+import functools
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+_SCRATCH_PREFIX = ".tuner-scratch-"
 
 
 def cache_path(kind: str, suffix: str, *contents: str | bytes) -> Path:
@@ -13,15 +18,62 @@ def cache_path(kind: str, suffix: str, *contents: str | bytes) -> Path:
     digest = hashlib.sha256()
     for content in contents:
         digest.update(hashlib.sha256(content.encode() if isinstance(content, str) else content).digest())
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.environ.get("TUNER_CACHE") or home / "tuner") / kind / (digest.hexdigest()[:32] + suffix)
+    return _cache_folder() / kind / (digest.hexdigest()[:32] + suffix)
 
 
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A file to write, which takes the place of `path` at once if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".staging-") as folder:
+    with scratch_folder(path.parent) as folder:
         staging = Path(folder, path.name)
         yield staging
         staging.replace(path)
+
+
+@contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[str]:
+    """It is locked while in use. The lock dies with its process, so a later one can tell what to clear."""
+    parent = parent or Path(tempfile.gettempdir())
+    _clear_once(parent)
+    with ExitStack() as owner:
+        while True:
+            folder = tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX)
+            with suppress(OSError):  # a file system without locks is never cleared
+                owner.enter_context(_locked(folder, fcntl.LOCK_EX))
+            if os.path.exists(folder):  # another process may have cleared it before it was locked
+                break
+        owner.callback(shutil.rmtree, folder, ignore_errors=True)
+        yield folder
+
+
+def clear_leftovers() -> None:
+    """Removes from the cache what killed processes were writing."""
+    with suppress(OSError, RuntimeError):  # the second, where there is no home folder
+        for kind in _cache_folder().iterdir():
+            _clear(kind)
+
+
+def _cache_folder() -> Path:
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return Path(os.environ.get("TUNER_CACHE") or home / "tuner")
+
+
+def _clear(parent: Path) -> None:
+    with suppress(OSError):
+        for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
+            with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                shutil.rmtree(folder)
+
+
+_clear_once = functools.cache(_clear)
+
+
+@contextmanager
+def _locked(folder: str | Path, how: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        fcntl.flock(descriptor, how)
+        yield
+    finally:
+        os.close(descriptor)

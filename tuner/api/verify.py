@@ -90,9 +90,9 @@ class Verifier:
         """Other cards' records are tried only where they would be served."""
         runnable = [record for record in group if record.gpu.arch == self._gpu.arch]
         spare = [record for record in runnable if has_own and not self._is_own(record)]
-        findings = self._findings([record for record in runnable if record not in spare])
+        findings = self.check([record for record in runnable if record not in spare])
         if findings and all(finding.state is State.FAILED for finding in findings):
-            findings += self._findings(spare)
+            findings += self.check(spare)
         else:
             findings += self._untried(spare, State.SKIPPED, "this card has a record of its own")
         others = [record for record in group if record not in runnable]
@@ -100,6 +100,12 @@ class Verifier:
 
     def _untried(self, records: list[Record], state: State, cause: str) -> list[Finding]:
         return [self._finding(record, state, cause) for record in records]
+
+    def check(self, records: list[Record]) -> list[Finding]:
+        """Of one group, for this card's architecture."""
+        waiting = [record for record in records if not (record.is_built or self._rebuild)]
+        untried = self._untried(waiting, State.UNCHECKED, "it has no binary, and --rebuild compiles one")
+        return self._findings([record for record in records if record not in waiting]) + untried
 
     def _findings(self, records: list[Record]) -> list[Finding]:
         if not records:
@@ -119,6 +125,13 @@ class Verifier:
                 if isinstance(attempt.result, Failure):
                     ledger.add(attempt.entrant.schedule, attempt.result, attempt.entrant.environment)
             self._store(ledger, findings, is_safe)
+            for each in findings:
+                if (
+                    not each.record.is_built
+                    and self._is_own(each.record)
+                    and each.state is not State.UNCHECKED
+                ):
+                    self._database.drop_unbuilt(each.record)
             return self._with_originals_withdrawn(findings, attempts)
         except DatabaseError as error:
             cause = f"this is not stored: {error}"
@@ -130,15 +143,15 @@ class Verifier:
         builds = {
             entrant: self._jobs.build(ledger.gemm, entrant.schedule)
             for record, entrant in zip(records, entrants, strict=True)
-            if self._rebuild and is_stale(record, self._machine)
+            if self._rebuild and (is_stale(record, self._machine) or not record.is_built)
         }
         built = {entrant: build.result() for entrant, build in builds.items()}
         fresh = [kernel for kernel in built.values() if isinstance(kernel, Kernel)]
-        kernels = list(dict.fromkeys([*(entrant.kernel for entrant in entrants), *fresh]))
+        kernels = list(dict.fromkeys([*(each.kernel for each in entrants if each.is_built), *fresh]))
         results = self._jobs.final(ledger.gemm, kernels, seconds).result()
         blame_the_card(results, much_to_lose=True)
         result_of = dict(zip(kernels, results, strict=True))
-        attempts = [[_Attempt(entrant, result_of[entrant.kernel])] for entrant in entrants]
+        attempts = [[_Attempt(each, result_of[each.kernel])] if each.is_built else [] for each in entrants]
         for entrant, tried in zip(entrants, attempts, strict=True):
             if (kernel := built.get(entrant)) is not None:
                 today = replace(entrant, environment=self._environments[entrant.schedule.rule], trials=0)
@@ -163,6 +176,10 @@ class Verifier:
         )
 
     def _judged(self, record: Record, old: "_Attempt", rebuilt: "_Attempt | None" = None) -> Finding:
+        if not record.is_built:  # its one attempt is today's build
+            is_aborted = isinstance(old.result, Failure) and old.result.outcome is Outcome.ABORTED
+            state = State.REBUILT if old.passed else State.UNCHECKED if is_aborted else State.FAILED
+            return self._finding(record, state, old.cause, old.passed)
         if rebuilt and rebuilt.passed:
             detail = old.cause and f"the old binary failed ({old.cause})"
             return self._finding(record, State.REBUILT, detail, rebuilt.passed)
@@ -177,7 +194,7 @@ class Verifier:
         """Each family keeps its fastest. Predicted rows go last, so that an interruption loses nothing."""
         passed = sorted((f.renewed for f in findings if f.renewed), key=lambda each: each.rank, reverse=True)
         winners = list({record.schedule.rule: record for record in passed}.values())
-        own = [finding.record for finding in findings if self._is_own(finding.record)]
+        own = [each.record for each in findings if self._is_own(each.record) and each.record.is_built]
         rules = {status: [r.schedule.rule for r in own if r.status is status] for status in Status}
         if is_safe:
             gemm = findings[0].record.gemm
@@ -199,7 +216,7 @@ class Verifier:
                 finding.record,
                 isinstance(old.result, Failure) and old.result.outcome in _CORRUPTING,
             )
-            if is_wrong and not self._is_own(record):
+            if is_wrong and record.is_built and not self._is_own(record):
                 self._database.replace_records(
                     record.gemm, record.gpu, record.status, [], [record.schedule.rule]
                 )

@@ -1,7 +1,12 @@
 """`tuner db`."""
 
+import os
+import shlex
 import sys
+from collections import Counter
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 
@@ -9,9 +14,10 @@ from tuner.cli import output, verify
 from tuner.cli.options import Db, Json
 from tuner.database import DEFAULT_PATH, Database
 from tuner.database.jsonl import json_lines
+from tuner.errors import DatabaseError
 from tuner.rules.families import describe
 
-app = typer.Typer(help="Look into a database, or verify it.", no_args_is_help=True)
+app = typer.Typer(help="Look into a database, verify it, or move its contents.", no_args_is_help=True)
 app.command()(verify.verify)
 
 
@@ -23,6 +29,7 @@ def list_records(db: Db = Path(DEFAULT_PATH), as_json: Json = False) -> None:
 
     with Database(db) as database:
         records = listed_records(database.records())
+        _note_unbuilt(database)
     machine, rows = find_machine(None), []
     for record in records:
         stale = is_stale(record, machine)
@@ -54,6 +61,69 @@ def list_records(db: Db = Path(DEFAULT_PATH), as_json: Json = False) -> None:
 
 @app.command()
 def export(db: Db = Path(DEFAULT_PATH)) -> None:
-    """Print every trial and record as JSON Lines, without the binaries."""
+    """Print every trial, record and comparison as JSON Lines, without the binaries."""
+    complaints = _Complaints()
     with Database(db) as database:
-        sys.stdout.writelines(json_lines(database))
+        try:
+            sys.stdout.writelines(json_lines(database, complaints))
+            sys.stdout.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python flushes again at exit
+            raise DatabaseError(f"the export is incomplete: {error.strerror}") from error
+    raise typer.Exit(int(complaints.any))
+
+
+@app.command()
+def merge(
+    sources: Annotated[list[Path], typer.Argument(metavar="DATABASES...", show_default=False)],
+    db: Db = Path(DEFAULT_PATH),
+) -> None:
+    """Add the trials, records and comparisons of other databases. They are only read."""
+    from tuner.api.merging import merge_databases
+
+    _take_in(merge_databases, db, sources)
+
+
+@app.command("import")
+def import_lines(
+    sources: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILES...", help="Plain, gzip or xz; - is standard input.", show_default=False
+        ),
+    ],
+    db: Db = Path(DEFAULT_PATH),
+) -> None:
+    """Add what `tuner db export` printed. Its records are served once they are rebuilt."""
+    from tuner.api.merging import import_exports
+
+    _take_in(import_exports, db, sources)
+
+
+class _Complaints:
+    any = False
+
+    def __call__(self, text: str) -> None:
+        self.any = True
+        output.note(text)
+
+
+def _take_in(add: Callable[..., Iterable[tuple[str, Counter[Any]]]], db: Path, sources: list[Any]) -> None:
+    complaints = _Complaints()
+    for name, counts in add(db, sources, complaints):
+        parts = (
+            f"{counts[table, True]} of {counts[table, True] + counts[table, False]} {table}"
+            for table in ("trials", "records", "comparisons")
+        )
+        print(f"{name}: took {', '.join(parts)}", flush=True)
+    with Database(db) as database:
+        _note_unbuilt(database)
+    raise typer.Exit(int(complaints.any))
+
+
+def _note_unbuilt(database: Database) -> None:
+    if count := len(database.unbuilt_records()):
+        command = f"tuner db verify --rebuild --db {shlex.quote(str(database.path))}"
+        output.note(f"Records without a binary, which are not served: {count}. On their card, run: {command}")

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from tuner.cli import output
-from tuner.cli.options import Db, MRanges, Sources, with_column_flags
+from tuner.cli.options import Db, MRanges, Sources, read_sources, with_column_flags
 from tuner.database import DEFAULT_PATH, Database, Record, Status
-from tuner.shapes import read_shapes
+from tuner.shapes import Options
 from tuner.shapes.m_ranges import m_ranges
 
 if TYPE_CHECKING:
@@ -27,11 +27,13 @@ def verify(
     db: Db = Path(DEFAULT_PATH),
     m: MRanges = None,
     rebuild: Annotated[
-        bool, typer.Option("--rebuild", help="Compile stale records again from their decisions.")
+        bool,
+        typer.Option("--rebuild", help="Compile stale, imported and damaged records from their decisions."),
     ] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON Lines: one object a record.")] = False,
     *,
     columns: dict[str, Any],
+    reading: Options,
 ) -> None:
     """Check and time the records again on this card. With no SHAPES, all of them."""
     from tuner.api.machine import find_machine
@@ -39,15 +41,20 @@ def verify(
     from tuner.jobs import LocalJobs
 
     ranges = None if m is None else m_ranges(m)
-    gemms = read_shapes(sources, columns, output.note, any_m=m is not None) if sources else []
+    listed = read_sources(sources, columns, reading, m) if sources else None
+    gemms = listed.gemms if listed else []
     machine = find_machine(None)
     with Database(db) as database, LocalJobs(machine.gpu) as jobs:
-        records, missing = select([*database.records(), *database.safe_records()], gemms, ranges)
+        for text in (damaged := database.set_damaged_aside() if rebuild else []):
+            output.note(text)
+        stored = [*database.records(), *database.safe_records(), *database.unbuilt_records()]
+        records, missing = select(stored, gemms, ranges)
         for gemm in missing:
             sizes = "" if m is None else f" --m {shlex.quote(m)}"
             output.note(f"{db} has no record of its own for {gemm.arguments}{sizes}")
         if machine.absence:
-            output.note(f"Nothing is run, timed or rebuilt: {machine.absence}. Every checksum is right.")
+            checksums = f"Every {'other ' * bool(damaged)}checksum is right."
+            output.note(f"Nothing is run, timed or rebuilt: {machine.absence}. {checksums}")
         else:
             output.note(f"Verifying on {machine.gpu.name}.")
         groups = Verifier(database, machine, jobs, rebuild).verify(records)
@@ -55,7 +62,8 @@ def verify(
     if findings and not as_json:
         output.print_table(_HEADINGS, map(_row, findings))
     output.note(_summary(findings, rebuild))
-    raise typer.Exit(output.INTERRUPTED if interrupted else int(bool(missing) or not _all_passed(findings)))
+    is_incomplete = bool(missing or (listed and listed.left_out))
+    raise typer.Exit(output.INTERRUPTED if interrupted else int(is_incomplete or not _all_passed(findings)))
 
 
 def _collect(groups: Iterable[list["Finding"]], total: int, as_json: bool) -> tuple[list["Finding"], bool]:

@@ -24,6 +24,8 @@ def build(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Kernel | Failure:
     try:
         source = source_of(gemm, schedule, gpu)
         binary = compile_cuda(source.cuda, gpu.arch)
+    except OSError as error:  # such as a full disk, which says nothing of the schedule
+        raise BuildError(f"cannot compile on this machine: {error}") from error
     except Exception as error:  # TVM raises plain RuntimeError, ValueError and more
         return Failure(Outcome.BUILD_FAILED, f"{type(error).__name__}: {str(error)[-1000:]}")
     if binary.spills_registers or binary.spilled_bytes > _allowed_frame_bytes(gemm):

@@ -1,34 +1,125 @@
-"""A database as JSON Lines: everything but the binaries."""
+"""A row as a line of JSON, and back: everything but the binaries."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import asdict
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import fields
 from typing import Any
 
-from tuner.database.rows import Record, Trial
+from tuner.database.columns import gemm_of
+from tuner.database.rows import (
+    NO_KERNEL,
+    Dated,
+    Environment,
+    Outcome,
+    Record,
+    Status,
+    StoredComparison,
+    Trial,
+)
 from tuner.database.store import Database
+from tuner.hardware import Gpu
+from tuner.hardware.gpu import ARCHITECTURES
+from tuner.plan import Schedule
+from tuner.workload.gemm import MAX_SIZE
+
+_DATE = re.compile(r"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{3}Z)?")
 
 
-def json_lines(database: Database) -> Iterator[str]:
-    rows: list[dict[str, Any]] = []
-    for trial in database.trials():
-        rows.append(_row("trial", trial, outcome=trial.outcome, detail=trial.detail, rules=trial.rules))
-    for record in (*database.records(), *database.safe_records()):
-        rows.append(
-            _row("record", record, status=record.status, trials=record.trials, first_m=record.first_m)
-        )
-    # Read after the rows, so that it covers whatever another run has written meanwhile.
-    header = {"kind": "header", "format": database.format_version()}
-    return (json.dumps(row, separators=(",", ":")) + "\n" for row in (header, *rows))
+def json_lines(database: Database, complain: Callable[[str], None] = warnings.warn) -> Iterator[str]:
+    database.tables.check()
+    yield _line({"kind": "header", "format": database.format_version()})
+    for dated in database.everything(complain):
+        yield _line(_to_json(dated))
 
 
-def _row(kind: str, row: Trial | Record, **own: object) -> dict[str, Any]:
-    return {
-        "kind": kind,
-        "workload": json.loads(row.gemm.key),
-        "gpu": asdict(row.gpu),
-        "environment": asdict(row.environment),
+def _line(data: dict[str, Any]) -> str:
+    return json.dumps(data, separators=(",", ":")) + "\n"
+
+
+def _to_json(dated: Dated) -> dict[str, Any]:
+    row, created = dated
+    subject = {"workload": json.loads(row.gemm.key), "gpu": vars(row.gpu)}
+    if isinstance(row, StoredComparison):
+        return {"kind": "comparison", **subject, "data": row.data}
+    shared = {
+        "environment": vars(row.environment),
         "schedule": row.schedule.to_json(),
         "time_us": row.time_us,
-        **own,
     }
+    if isinstance(row, Trial):
+        kind, own = "trial", ("outcome", "detail", "rules")
+    else:
+        kind, own = "record", ("status", "trials", "first_m")
+    return {
+        "kind": kind,
+        **subject,
+        **shared,
+        **{n: getattr(row, n) for n in own},
+        "created": created or None,
+    }
+
+
+def from_json(data: dict[str, Any]) -> Dated:
+    """Raises one of `columns.DAMAGE` for anything that a later reader would trip over."""
+    if (kind := data["kind"]) not in ("trial", "record", "comparison"):
+        raise ValueError(f"{kind!r} is no kind of line")
+    gemm, gpu = gemm_of(json.dumps(data["workload"])), _typed(Gpu, data["gpu"])
+    _require(gpu.arch in ARCHITECTURES and all(vars(gpu).values()), "gpu", data)
+    if kind == "comparison":
+        _require(isinstance(data["data"], dict), "data", data)
+        return Dated(StoredComparison(gemm, gpu, data["data"]))
+    decisions = (value for name, value in data["schedule"].items() if name != "rule")
+    _require(all(map(_is_count, decisions)), "schedule", data)
+    context = gemm, gpu, Schedule.from_json(data["schedule"]), _typed(Environment, data["environment"])
+    row = _trial(context, data) if kind == "trial" else _record(context, data)
+    _require(_DATE.fullmatch(created := data.get("created") or ""), "created", data)
+    return Dated(row, created)
+
+
+def _trial(context: tuple[Any, Any, Any, Any], data: dict[str, Any]) -> Trial:
+    outcome, rules = Outcome(data["outcome"]), data["rules"]
+    _require(_is_text(data["detail"]), "detail", data)
+    _require(isinstance(rules, list) and all(map(_is_text, rules)), "rules", data)
+    return Trial(*context, outcome, _time(data, outcome is Outcome.TIMED), data["detail"], tuple(rules))
+
+
+def _record(context: tuple[Any, Any, Any, Any], data: dict[str, Any]) -> Record:
+    status, first_m = Status(data["status"]), data.get("first_m")
+    _require(_is_count(data["trials"]), "trials", data)
+    _require(first_m is None or (_is_count(first_m) and 1 <= first_m <= context[0].m), "first_m", data)
+    return Record(
+        *context, status, NO_KERNEL, _time(data, status is Status.MEASURED), data["trials"], first_m
+    )
+
+
+def _time(data: dict[str, Any], is_timed: bool) -> float | None:
+    time_us = data["time_us"]
+    is_time = type(time_us) in (int, float) and 0 < time_us < math.inf
+    _require(is_time if is_timed else time_us is None, "time_us", data)
+    return float(time_us) if is_timed else None
+
+
+def _typed(kind: type, data: dict[str, Any]) -> Any:
+    for field in fields(kind):
+        value = data[field.name]
+        _require(
+            _is_text(value) if field.type is str else type(value) is int and value >= 0, field.name, data
+        )
+    return kind(**data)
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value <= MAX_SIZE
+
+
+def _is_text(value: object) -> bool:
+    """JSON can spell half of a surrogate pair, which SQLite cannot store."""
+    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+
+
+def _require(condition: object, name: str, data: dict[str, Any]) -> None:
+    if not condition:
+        raise ValueError(f"{name} cannot be {data[name]!r:.80}")

@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 from tuner.hardware import Gpu
-from tuner.plan import Kernel, Schedule
+from tuner.plan import Kernel, Plan, Schedule
 from tuner.workload import Gemm
+
+NO_KERNEL = Kernel(b"", Plan(()))  # an unbuilt record's
 
 
 class Outcome(StrEnum):
@@ -78,6 +81,25 @@ class Record:
     def rank(self) -> tuple[bool, float]:
         """Among the records of a workload and a card, the lowest is served."""
         return self.status is Status.PREDICTED, self.time_us or 0.0
+
+    @property
+    def is_built(self) -> bool:
+        """Otherwise it was imported, or its binary was damaged, and it is not served."""
+        return self.kernel is not NO_KERNEL
+
+
+@dataclass(frozen=True)
+class StoredComparison:
+    gemm: Gemm
+    gpu: Gpu
+    data: dict[str, Any]
+
+
+class Dated(NamedTuple):
+    """A row on its way from one database to another."""
+
+    row: Trial | Record | StoredComparison
+    created: str = ""  # UTC, in ISO 8601; empty where it is not known
 
 
 def best_records(records: Iterable[Record]) -> list[Record]:

@@ -2,6 +2,7 @@
 
 import shlex
 import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 from tuner.errors import DatabaseError
@@ -18,6 +19,14 @@ _CONTEXT = """
     schedule TEXT NOT NULL,
     created TEXT NOT NULL DEFAULT (strftime('%Y-%m-%dT%H:%M:%fZ', 'now'))
 """
+_ADDED_IN_4 = (
+    "CREATE INDEX IF NOT EXISTS trials_by_gpu ON trials (gpu)",
+    f"""CREATE TABLE IF NOT EXISTS unbuilt (
+        id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
+        first_m INTEGER
+    )""",
+    "CREATE INDEX IF NOT EXISTS unbuilt_by_workload ON unbuilt (workload, gpu)",
+)
 _STATEMENTS = (
     "CREATE TABLE workloads (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
     "CREATE TABLE gpus (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, description TEXT NOT NULL)",
@@ -40,6 +49,7 @@ _STATEMENTS = (
     )""",
     f"PRAGMA application_id = {APPLICATION_ID}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
+    *_ADDED_IN_4,
 )
 
 
@@ -52,8 +62,8 @@ def connect(path: Path, create: bool) -> sqlite3.Connection:
     if create:
         path.parent.mkdir(parents=True, exist_ok=True)
     elif not path.exists():
-        command = f"tune-gemm SHAPES --db {shlex.quote(str(path))}"
-        raise DatabaseError(f"there is no database at {path}; make one with: {command}")
+        raise _absence(path)
+    _check_without_checkpoint(path)
     # `rw` falls back to reading where the file is write-protected, and unlike `ro` it can roll back what a
     # killed writer left. The rollback journal, unlike WAL, needs no writable folder for reading.
     address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
@@ -61,6 +71,8 @@ def connect(path: Path, create: bool) -> sqlite3.Connection:
     try:
         if create:
             _create_if_blank(connection)
+        elif not _pragma(connection, "page_count"):  # its first writer was killed, or found no room
+            raise _absence(path)
         _check_format(connection, path)
     except BaseException:
         connection.close()
@@ -80,6 +92,26 @@ def mark_current(connection: sqlite3.Connection, path: Path) -> None:
         if version < 4:
             connection.execute("ALTER TABLE records ADD COLUMN first_m INTEGER")
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+    for statement in _ADDED_IN_4:
+        connection.execute(statement)
+
+
+def check_pages(connection: sqlite3.Connection, path: Path) -> None:
+    """Reads the whole file. A write to a damaged one could destroy what can still be saved."""
+    if (verdict := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+        raise DatabaseError(f"{path} is damaged: {verdict.splitlines()[-1]}")
+
+
+def _absence(path: Path) -> DatabaseError:
+    command = f"tune-gemm SHAPES --db {shlex.quote(str(path))}"
+    return DatabaseError(f"there is no database at {path}; make one with: {command}")
+
+
+def _check_without_checkpoint(path: Path) -> None:
+    """Closing another program's database would move its write-ahead log into it."""
+    if path.exists() and Path(f"{path.resolve()}-wal").exists():
+        with closing(sqlite3.connect(f"{path.resolve().as_uri()}?immutable=1", uri=True)) as connection:
+            _check_format(connection, path)
 
 
 def _pragma(connection: sqlite3.Connection, name: str) -> int:

@@ -1,76 +1,71 @@
 """Reads and writes trials and records. Every write is one transaction."""
 
-import functools
-import hashlib
 import json
 import os
-import sqlite3
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from tuner.database.rows import Environment, Outcome, Record, Status, Trial
-from tuner.database.schema import connect, format_of, mark_current
+from tuner.database import columns
+from tuner.database.rows import Dated, Record, Status, Trial
+from tuner.database.schema import format_of
+from tuner.database.tables import Tables
 from tuner.errors import DatabaseError, InputError
 from tuner.hardware import Gpu
-from tuner.plan import Kernel, Schedule
-from tuner.plan.storage import plan_from_json, plan_to_json
 from tuner.workload import Gemm
 
 DEFAULT_PATH = "logs/records.db"
 
-_CONTEXT_COLUMNS = "workloads.key AS workload_key, gpus.description, environments.key AS environment_key"
-_SUBJECT_JOINS = "JOIN workloads ON workloads.id = workload JOIN gpus ON gpus.id = gpu"
-_CONTEXT_JOINS = f"{_SUBJECT_JOINS} JOIN environments ON environments.id = environment"
+_PAGE_ROWS = 500
+_READERS: dict[str, Callable[[Any], Any]] = {
+    "trials": columns.trial,
+    "records": columns.record,
+    "unbuilt": columns.record,
+    "comparisons": columns.comparison,
+}
+_OF_SUBJECT = """workload = (SELECT id FROM workloads WHERE key = ?)
+    AND gpu = (SELECT id FROM gpus WHERE key = ?) AND status = ?"""
+_OF_FAMILY = f"{_OF_SUBJECT} AND json_extract(schedule, '$.rule') = ?"
 
 
 class Database:
     def __init__(self, path: str | os.PathLike[str], *, create: bool = False) -> None:
         self.path = _as_path(path)
-        with self._explained():
-            self._connection = connect(self.path, create)
+        self.tables = Tables(self.path, create)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._connection.close()
+        self.tables.connection.close()
 
     def format_version(self) -> int:
         """The file's own, which is an earlier release's until this one writes to it."""
-        with self._explained():
-            return format_of(self._connection)
+        with self.tables.explained():
+            return format_of(self.tables.connection)
 
     def add_trial(self, trial: Trial) -> None:
-        with self._transaction():
-            result = {"outcome": trial.outcome, "time_us": trial.time_us, "detail": trial.detail}
-            self._insert("trials", self._context(trial) | result | {"rules": " ".join(trial.rules)})
+        with self.tables.transaction():
+            self.tables.insert("trials", self.tables.context(trial) | columns.of_trial(trial))
 
     def trials(self, gemm: Gemm | None = None, gpu: Gpu | None = None, *, newest: int = -1) -> list[Trial]:
         """Oldest first. `newest` keeps only that many."""
-        where, values = _filter(gemm, gpu)
-        query = f"SELECT trials.*, {_CONTEXT_COLUMNS} FROM trials {_CONTEXT_JOINS} {where}"
-        with self._explained():
-            rows = self._connection.execute(f"{query} ORDER BY trials.id DESC LIMIT ?", (*values, newest))
-            return [_trial(row) for row in rows][::-1]
+        return self._read("trials", gemm, gpu, "ORDER BY id DESC LIMIT ?", newest)[::-1]
 
     def replace_records(
         self, gemm: Gemm, gpu: Gpu, status: Status, records: Sequence[Record], rules: Iterable[str] = ()
     ) -> None:
         """Each record takes its family's place. The families in `rules` lose theirs in any case."""
-        with self._transaction():
-            self._connection.executemany(
-                """DELETE FROM records WHERE status = ? AND json_extract(schedule, '$.rule') = ?
-                AND workload = (SELECT id FROM workloads WHERE key = ?)
-                AND gpu = (SELECT id FROM gpus WHERE key = ?)""",
-                [(status, rule, gemm.key, gpu.key) for rule in {*rules, *(r.schedule.rule for r in records)}],
-            )
+        tables, subject = self.tables, (gemm.key, gpu.key, status)
+        with tables.transaction():
+            for rule in {*rules, *(record.schedule.rule for record in records)}:
+                tables.run(f"DELETE FROM records WHERE {_OF_FAMILY}", *subject, rule)
             for record in records:
-                self._insert_record(record)
-            self._connection.execute("DELETE FROM binaries WHERE id NOT IN (SELECT binary FROM records)")
+                tables.insert_record(record)
+                if status is not Status.MEASURED:  # a measured one waits for its own race
+                    tables.run(f"DELETE FROM unbuilt WHERE {_OF_FAMILY}", *subject, record.schedule.rule)
+            tables.drop_unused_binaries()
 
     def records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """The winners, in the order in which their workloads were first tuned."""
@@ -81,92 +76,83 @@ class Database:
         return self._records(gemm and gemm.any_m, gpu, "status = ?")
 
     def _records(self, gemm: Gemm | None, gpu: Gpu | None, safety: str) -> list[Record]:
-        where, values = _filter(gemm, gpu)
-        query = f"""SELECT records.*, {_CONTEXT_COLUMNS}, binaries.key AS checksum, cubin
-            FROM records {_CONTEXT_JOINS} JOIN binaries ON binaries.id = binary {where} AND {safety}
-            ORDER BY workload, records.id"""
-        with self._explained():
-            return [self._record(row) for row in self._connection.execute(query, (*values, Status.SAFE))]
+        records = self._read("records", gemm, gpu, f"AND {safety} ORDER BY workload, id", Status.SAFE)
+        if damaged := next((each for each in records if not each.is_built), None):
+            raise DatabaseError(
+                f"{self._damage(damaged)}. To compile it again and go on with the rest, run: "
+                f"tuner db verify --rebuild --db {shlex.quote(str(self.path))}"
+            )
+        return records
+
+    def unbuilt_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
+        """Those that wait for a binary and a check, safe ones among them. None is served."""
+        with self.tables.explained():
+            is_possible = self.tables.has("unbuilt")
+        return self._read("unbuilt", gemm, gpu, "ORDER BY workload, id") if is_possible else []
+
+    def drop_unbuilt(self, record: Record) -> None:
+        with self.tables.transaction():
+            values = record.gemm.key, record.gpu.key, record.status, record.schedule.key
+            self.tables.run(f"DELETE FROM unbuilt WHERE {_OF_SUBJECT} AND schedule = ?", *values)
+
+    def set_damaged_aside(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[str]:
+        """Makes an unbuilt record of each whose kernel fails its checksum, and names it."""
+        if all(record.is_built for record in self._read("records", gemm, gpu, "")):
+            return []
+        tables, notes = self.tables, []
+        with tables.transaction():
+            for row in tables.select("records", gemm, gpu, ""):
+                if not (record := columns.record(row)).is_built:
+                    tables.run("DELETE FROM records WHERE id = ?", row["id"])
+                    tables.insert_record(record, row["created"])
+                    notes.append(f"{self._damage(record)}. It is not served until it is compiled again.")
+            tables.drop_unused_binaries()
+        return notes
 
     def add_comparison(self, gemm: Gemm, gpu: Gpu, data: dict[str, Any]) -> None:
-        with self._transaction():
-            self._insert("comparisons", self._subject(gemm, gpu) | {"data": json.dumps(data)})
+        with self.tables.transaction():
+            self.tables.insert("comparisons", self.tables.subject(gemm, gpu) | {"data": json.dumps(data)})
 
     def latest_comparison(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any] | None:
-        where, values = _filter(gemm, gpu)
-        query = f"SELECT data FROM comparisons {_SUBJECT_JOINS} {where} ORDER BY comparisons.id DESC LIMIT 1"
-        with self._explained():
-            row = self._connection.execute(query, values).fetchone()
-            return None if row is None else json.loads(row["data"])
+        latest = self._read("comparisons", gemm, gpu, "ORDER BY id DESC LIMIT 1")
+        return latest[0].data if latest else None
 
     def latest_comparisons(self) -> dict[tuple[Gemm, str], dict[str, Any]]:
         """By workload and card's key."""
-        query = f"""SELECT workloads.key, gpus.key, data FROM comparisons {_SUBJECT_JOINS}
-            WHERE comparisons.id IN (SELECT max(id) FROM comparisons GROUP BY workload, gpu)"""
-        with self._explained():
-            rows = self._connection.execute(query)
-            return {(Gemm.from_key(workload), gpu): json.loads(data) for workload, gpu, data in rows}
-
-    def _record(self, row: sqlite3.Row) -> Record:
-        gemm, gpu, schedule, environment = _context(row)
-        cubin = zlib.decompress(row["cubin"])
-        if (_checksum(cubin), _checksum(row["plan"].encode())) != (row["checksum"], row["plan_checksum"]):
-            raise DatabaseError(f"{self.path} is damaged: the kernel for {gemm} fails its checksum")
-        kernel = Kernel(cubin, plan_from_json(row["plan"]))
-        figures = row["time_us"], row["trials"], dict(row).get("first_m")  # earlier formats lack the last
-        return Record(gemm, gpu, schedule, environment, Status(row["status"]), kernel, *figures)
-
-    def _insert_record(self, record: Record) -> None:
-        cubin, plan = record.kernel.cubin, plan_to_json(record.kernel.plan)
-        columns = {
-            "status": record.status,
-            "time_us": record.time_us,
-            "trials": record.trials,
-            "first_m": record.first_m,
-            "binary": self._id("binaries", _checksum(cubin), cubin=zlib.compress(cubin)),
-            "plan": plan,
-            "plan_checksum": _checksum(plan.encode()),
-        }
-        self._insert("records", self._context(record) | columns)
-
-    def _context(self, row: Trial | Record) -> dict[str, Any]:
+        latest = "AND id IN (SELECT max(id) FROM comparisons GROUP BY workload, gpu)"
         return {
-            **self._subject(row.gemm, row.gpu),
-            "environment": self._id("environments", json.dumps(asdict(row.environment), sort_keys=True)),
-            "schedule": row.schedule.key,
+            (each.gemm, each.gpu.key): each.data for each in self._read("comparisons", None, None, latest)
         }
 
-    def _subject(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any]:
-        return {
-            "workload": self._id("workloads", gemm.key),
-            "gpu": self._id("gpus", gpu.key, description=json.dumps(asdict(gpu))),
-        }
+    def everything(self, complain: Callable[[str], None]) -> Iterator[Dated]:
+        """Trials, records and then comparisons. No lock is held between pages, so writers go on."""
+        self.tables.check()
+        for table, read in _READERS.items():
+            for row in self._paged(table):
+                try:
+                    value = read(row)
+                except columns.DAMAGE as error:
+                    complain(f"{self.path} is damaged: row {row['id']} of {table} is skipped: {error}")
+                    continue
+                if table == "records" and not value.is_built:
+                    complain(f"{self._damage(value)}. Its record goes on without it.")
+                yield Dated(value, "" if table == "comparisons" else row["created"])
 
-    def _id(self, table: str, key: str, **columns: object) -> int:
-        found = self._connection.execute(f"SELECT id FROM {table} WHERE key = ?", (key,)).fetchone()
-        return found[0] if found else self._insert(table, {"key": key, **columns})
+    def _paged(self, table: str) -> Iterator[Any]:
+        tables, last = self.tables, 0
+        with tables.explained():
+            while tables.has(table) and (
+                page := tables.select(table, None, None, "AND id > ? ORDER BY id LIMIT ?", last, _PAGE_ROWS)
+            ):
+                yield from page
+                last = page[-1]["id"]
 
-    def _insert(self, table: str, columns: dict[str, Any]) -> int:
-        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({', '.join('?' * len(columns))})"
-        return self._connection.execute(statement, tuple(columns.values())).lastrowid or 0
+    def _read(self, table: str, gemm: Gemm | None, gpu: Gpu | None, rest: str, *values: object) -> list[Any]:
+        with self.tables.explained():
+            return list(map(_READERS[table], self.tables.select(table, gemm, gpu, rest, *values)))
 
-    @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        with self._explained(), self._connection:
-            self._connection.execute("BEGIN IMMEDIATE")
-            mark_current(self._connection, self.path)
-            yield
-
-    @contextmanager
-    def _explained(self) -> Iterator[None]:
-        try:
-            yield
-        except (sqlite3.Error, OSError) as error:
-            if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
-                raise DatabaseError(f"{self.path} is not a tuner database") from error
-            raise DatabaseError(f"cannot use the database {self.path}: {error}") from error
-        except (ValueError, TypeError, KeyError, zlib.error) as error:
-            raise DatabaseError(f"{self.path} is damaged: {error}") from error
+    def _damage(self, record: Record) -> str:
+        return f"{self.path} is damaged: the kernel for {record.gemm} on {record.gpu.name} fails its checksum"
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:
@@ -174,30 +160,3 @@ def _as_path(path: str | os.PathLike[str]) -> Path:
         return Path(path).expanduser()
     except (TypeError, RuntimeError) as error:
         raise InputError(f"{path!r} is not a path to a database: {error}") from error
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
-def _filter(gemm: Gemm | None, gpu: Gpu | None) -> tuple[str, list[str]]:
-    wanted = {table: value.key for table, value in (("workloads", gemm), ("gpus", gpu)) if value is not None}
-    return "WHERE " + " AND ".join([f"{table}.key = ?" for table in wanted] or ["TRUE"]), list(
-        wanted.values()
-    )
-
-
-def _trial(row: sqlite3.Row) -> Trial:
-    return Trial(
-        *_context(row), Outcome(row["outcome"]), row["time_us"], row["detail"], tuple(row["rules"].split())
-    )
-
-
-def _context(row: sqlite3.Row) -> tuple[Gemm, Gpu, Schedule, Environment]:
-    gemm, gpu, environment = _shared_values(row["workload_key"], row["description"], row["environment_key"])
-    return gemm, gpu, Schedule.from_json(json.loads(row["schedule"])), environment
-
-
-@functools.lru_cache(maxsize=1024)
-def _shared_values(workload: str, gpu: str, environment: str) -> tuple[Gemm, Gpu, Environment]:
-    return Gemm.from_key(workload), Gpu(**json.loads(gpu)), Environment(**json.loads(environment))

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self
 
+from tuner.cache import clear_leftovers
 from tuner.database import Failure, Outcome
 from tuner.hardware import Gpu
 from tuner.measure.referee import Referee
@@ -43,6 +44,7 @@ class LocalJobs:
             threads.shutdown(cancel_futures=True)
         for worker in self._workers:
             worker.replace()
+        clear_leftovers()
 
     def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]:
         return self._building.submit(self._build, gemm, schedule)

@@ -1,5 +1,6 @@
 """An object in a process of its own, which is replaced when it dies or hangs."""
 
+import fcntl
 import importlib
 import os
 import signal
@@ -8,8 +9,9 @@ import sys
 import tempfile
 import threading
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
-from typing import Any
+from typing import IO, Any
 
 from tuner.errors import TunerError
 
@@ -59,7 +61,7 @@ class Worker:
         with self._lock:
             self._closed = True
             if (child := self._child) is not None:
-                child.process.kill()
+                child.kill()
 
     def _start(self) -> "_Child":
         with self._lock:
@@ -78,7 +80,7 @@ class _Child:
     def __init__(self) -> None:
         self._connection, theirs = Pipe()
         self._lifeline, their_lifeline = Pipe()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the process)
+        self._log = _open_log()
         descriptors = theirs.fileno(), their_lifeline.fileno()
         with theirs, their_lifeline:
             self.process = subprocess.Popen(
@@ -102,8 +104,14 @@ class _Child:
             raise error
         return result
 
+    def kill(self) -> None:
+        """With whatever it has started, such as a compiler."""
+        if self.process.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self.process.pid, signal.SIGKILL)
+
     def discard(self) -> None:
-        self.process.kill()
+        self.kill()
         self.process.wait()
         for resource in (self._connection, self._lifeline, self._log):
             resource.close()
@@ -115,6 +123,14 @@ class _Child:
         )
         self._log.seek(max(self._log.seek(0, os.SEEK_END) - _LOG_TAIL_BYTES, 0))
         return f"the process {cause}. {self._log.read().decode(errors='replace')}".strip()
+
+
+def _open_log() -> IO[bytes]:
+    """It has no name, so it cannot outlive the run. A full disk costs only a crash's last words."""
+    try:
+        return tempfile.TemporaryFile()
+    except OSError:
+        return open(os.devnull, "r+b")
 
 
 def serve() -> None:
@@ -140,5 +156,10 @@ def serve() -> None:
 
 def _exit_with_parent(lifeline: Connection) -> None:
     """Nothing is ever sent, so this wakes only when the parent is gone, even in the middle of a call."""
+    # The system sends the signal itself, since this thread cannot run while native code holds the GIL.
+    with suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
     lifeline.poll(None)
-    os._exit(1)
+    os.killpg(os.getpid(), signal.SIGKILL)

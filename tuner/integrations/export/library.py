@@ -2,12 +2,11 @@
 
 import os
 import platform
-import tempfile
 from pathlib import Path
 from string import Template
 
 import tuner
-from tuner.cache import cache_path, staged
+from tuner.cache import cache_path, scratch_folder, staged
 from tuner.errors import BuildError
 from tuner.integrations.export.contents import listing
 from tuner.integrations.export.tables import encode_tables
@@ -38,7 +37,7 @@ def build_library(folder: Path, name: str, served: Served) -> None:
     }
     library = f"lib{name}.so"
     inputs = ["bundle.cc", str(_dispatcher().absolute()), f"-Wl,{_LINKER_FLAGS},-soname,{library}"]
-    with tempfile.TemporaryDirectory() as scratch:
+    with scratch_folder() as scratch:
         for file, content in files.items():
             Path(scratch, file).write_bytes(content)
         run_compiler("a bundle", [*_FLAGS, *inputs, *_LINK_FLAGS, "-o", folder / library], scratch)

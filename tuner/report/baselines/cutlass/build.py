@@ -2,7 +2,6 @@
 
 import math
 import os
-import tempfile
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -10,6 +9,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.cache import scratch_folder
 from tuner.hardware import Gpu
 from tuner.report.baselines.cutlass.catalogue import kernels_for
 from tuner.report.baselines.cutlass.compilation import Compilation
@@ -69,7 +69,7 @@ def _compile(
     workers = worker_count()
     waiting = deque(_batches(kernels, workers))
     running: list[Compilation] = []
-    with tempfile.TemporaryDirectory(prefix="tuner-cutlass-", ignore_cleanup_errors=True) as scratch:
+    with scratch_folder() as scratch:
         try:
             while waiting or running:
                 while waiting and len(running) < workers:

@@ -1,0 +1,69 @@
+"""Adds the rows of other databases, or of their exports, to one."""
+
+import itertools
+import json
+from collections import Counter
+from collections.abc import Iterable
+
+from tuner.database import columns
+from tuner.database.histories import History
+from tuner.database.rows import Dated, Outcome, Record, Trial
+from tuner.database.standings import Conventions, Standings
+from tuner.database.store import Database
+from tuner.hardware import Gpu
+from tuner.workload import Gemm
+
+BATCH_ROWS = 2000  # to a transaction, so that other writers get their turns
+
+
+class Merger:
+    def __init__(self, database: Database, conventions: Conventions) -> None:
+        self._tables, self._source = database.tables, 0
+        self._standings = Standings(self._tables, conventions)
+        self._tables.check()
+        with self._tables.explained():
+            self._histories = {table: History(self._tables, table) for table in ("trials", "comparisons")}
+
+    def merge(self, rows: Iterable[Dated | None]) -> Counter[tuple[str, bool]]:
+        """Counts rows by table, and by whether they changed anything. None starts another source."""
+        counts: Counter[tuple[str, bool]] = Counter()
+        source = itertools.chain([None], rows)
+        while batch := list(itertools.islice(source, BATCH_ROWS)):
+            with self._tables.transaction():
+                counts.update(self._merge_batch(batch))
+        if counts["records", True]:
+            with self._tables.transaction():
+                self._tables.drop_unused_binaries()
+        return counts
+
+    def _merge_batch(self, batch: list[Dated | None]) -> list[tuple[str, bool]]:
+        for history in self._histories.values():
+            history.catch_up()
+        results = []
+        doubted: set[tuple[Gemm, Gpu]] = set()
+        for dated in batch:
+            if dated is None:
+                self._source += 1
+                continue
+            results.append(result := self._add(dated))
+            if result[1] and isinstance(trial := dated.row, Trial) and _failed_on_card(trial):
+                doubted |= {(trial.gemm, trial.gpu), (trial.gemm.any_m, trial.gpu)}  # its safe record too
+        for gemm, gpu in doubted:
+            self._standings.settle(gemm, gpu)
+        return results
+
+    def _add(self, dated: Dated) -> tuple[str, bool]:
+        row, created = dated
+        if isinstance(row, Record):
+            return "records", self._standings.settle(row.gemm, row.gpu, (row, created))
+        if isinstance(row, Trial):
+            values = self._tables.context(row) | columns.of_trial(row) | {"created": created}
+            return "trials", self._histories["trials"].add(values, created, self._source)
+        values = self._tables.subject(row.gemm, row.gpu) | {"data": json.dumps(row.data)}
+        conditions = row.data.get("conditions")
+        date = str(conditions.get("date", "")) if isinstance(conditions, dict) else ""
+        return "comparisons", self._histories["comparisons"].add(values, date, self._source)
+
+
+def _failed_on_card(trial: Trial) -> bool:
+    return trial.outcome.reached_gpu and trial.outcome is not Outcome.TIMED

@@ -1,0 +1,116 @@
+"""Merges records: which of two for one workload, card, status and family stays."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tuner.database import columns
+from tuner.database.rows import NO_KERNEL, Outcome, Record, Status, Trial
+from tuner.database.tables import Tables
+from tuner.hardware import Gpu
+from tuner.plan import Schedule
+from tuner.workload import Gemm
+
+
+@dataclass(frozen=True)
+class Conventions:
+    """What a merge must know of the rules and the search."""
+
+    completed: Callable[[Schedule], Schedule]  # with the defaults of newer decisions
+    checked_workload: Callable[[Gemm], Gemm]  # under which a safe record's failure is stored
+
+
+class _Entry(NamedTuple):
+    record: Record
+    created: str
+
+
+class Standings:
+    def __init__(self, tables: Tables, conventions: Conventions) -> None:
+        self._tables, self._completed, self._checked = (
+            tables,
+            conventions.completed,
+            conventions.checked_workload,
+        )
+
+    def settle(self, gemm: Gemm, gpu: Gpu, *newcomers: tuple[Record, str]) -> bool:
+        """Holds the records against each other and the trials. Returns whether the database has changed."""
+        rows = [
+            (t, row)
+            for t in ("records", "unbuilt")
+            for row in self._tables.select(t, gemm, gpu, "ORDER BY id")
+        ]
+        held = [_Entry(columns.record(row), row["created"]) for _, row in rows]
+        arrived = [
+            _Entry(replace(record, gpu=held[0].record.gpu if held else gpu), at) for record, at in newcomers
+        ]
+        kept = self._kept([*held, *arrived])
+        for (table, row), entry in zip(rows, held, strict=True):
+            if entry in kept and entry.record.is_built == (table == "records"):
+                kept.remove(entry)
+                rows = [each for each in rows if each[1] is not row]
+        for table, row in rows:
+            self._tables.run(f"DELETE FROM {table} WHERE id = ?", row["id"])
+        for entry in kept:
+            self._tables.insert_record(*entry)
+        return bool(rows or kept)
+
+    def _kept(self, entries: list[_Entry]) -> list[_Entry]:
+        spans = [each.record.first_m for each in entries if each.record.first_m]
+        kept: list[_Entry] = []
+        standing = [entry for entry in entries if not self._is_withdrawn(entry)]
+        for record, created in sorted(standing, key=_precedence, reverse=True):
+            if record.status is Status.MEASURED and spans:
+                record = replace(record, first_m=min(spans))
+            if place := self._place(record, [each.record for each in kept]):
+                kept.append(_Entry(place, created))
+        return kept
+
+    def _place(self, record: Record, ahead: list[Record]) -> Record | None:
+        """The record as it is kept behind those of a higher precedence, if at all."""
+        family = [each for each in ahead if each.schedule.rule == record.schedule.rule]
+        rivals = [each for each in family if each.status is record.status]
+        schedule = self._completed(record.schedule)
+        if any(self._completed(each.schedule) == schedule for each in rivals):
+            return None
+        if not rivals:
+            return record
+        if record.status is not Status.MEASURED:
+            return None
+        is_better = all(_merit(record) > _merit(each) for each in rivals)
+        is_on_record = any(trial.outcome is Outcome.TIMED for trial, _ in self._trials_of(record))
+        return replace(record, kernel=NO_KERNEL) if is_better or not is_on_record else None
+
+    def _is_withdrawn(self, entry: _Entry) -> bool:
+        """Whether its binary has failed on the card since."""
+        tools = entry.record.environment.toolchain, entry.record.environment.generator
+        runs = [
+            (trial, created)
+            for trial, created in self._trials_of(entry.record)
+            if trial.outcome.reached_gpu
+            and (trial.environment.toolchain, trial.environment.generator) == tools
+        ]
+        if not runs or runs[-1][0].outcome is Outcome.TIMED:
+            return False
+        return not entry.created or runs[-1][1] > entry.created
+
+    def _trials_of(self, record: Record) -> list[tuple[Trial, str]]:
+        gemm = self._checked(record.gemm) if record.status is Status.SAFE else record.gemm
+        keys = record.schedule.key, self._completed(record.schedule).key
+        rows = self._tables.select("trials", gemm, record.gpu, "AND schedule IN (?, ?) ORDER BY id", *keys)
+        return [(columns.trial(row), row["created"]) for row in rows]
+
+
+def _precedence(entry: _Entry) -> tuple[Any, ...]:
+    """A total order, so that the order of merges does not matter. Only a binary can displace a binary."""
+    return entry.record.is_built, _merit(entry.record), entry.created, entry.record.schedule
+
+
+def _merit(record: Record) -> tuple[Any, ...]:
+    """Times are compared only under the same tools. Otherwise the older record would be the stale one."""
+    made = record.environment
+    versions = (
+        [int(number) for number in re.findall(r"\d{1,9}", text)] for text in (made.toolchain, made.driver)
+    )
+    return made.stopwatch, made.generator, *versions, -(record.time_us or 0.0)

@@ -1,0 +1,111 @@
+"""The open file: transactions, rows as columns, and errors that name their cause."""
+
+import json
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from tuner.database import columns
+from tuner.database.rows import Record, Trial
+from tuner.database.schema import check_pages, connect, mark_current
+from tuner.errors import DatabaseError
+from tuner.hardware import Gpu
+from tuner.workload import Gemm
+
+_WRITE_FAILURES = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE
+
+
+class Tables:
+    def __init__(self, path: Path, create: bool) -> None:
+        self.path, self._is_checked = path, False
+        with self.explained():
+            self.connection = connect(path, create)
+
+    def has(self, table: str) -> bool:
+        """An earlier format lacks some."""
+        return bool(self.run("SELECT 1 FROM sqlite_master WHERE name = ?", table))
+
+    def run(self, statement: str, *values: object) -> list[sqlite3.Row]:
+        return self.connection.execute(statement, values).fetchall()
+
+    def select(self, table: str, gemm: Gemm | None, gpu: Gpu | None, rest: str, *values: object) -> list[Any]:
+        """Rows with the keys that they refer to. `rest` follows the conditions on `gemm` and `gpu`."""
+        wanted = {name: each.key for name, each in (("workload", gemm), ("gpu", gpu)) if each is not None}
+        # The plus keeps SQLite from searching a workload's rows by the card's index.
+        conditions = [
+            f"{'+' * (name == 'gpu' and gemm is not None)}{name} = (SELECT id FROM {name}s WHERE key = ?)"
+            for name in wanted
+        ]
+        query = f"SELECT {columns.selection(table)} WHERE {' AND '.join(conditions) or 'TRUE'} {rest}"
+        return self.run(query, *wanted.values(), *values)
+
+    def insert(self, table: str, row: dict[str, Any]) -> int:
+        statement = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
+        return self.connection.execute(statement, tuple(row.values())).lastrowid or 0
+
+    def insert_record(self, record: Record, created: str | None = None) -> None:
+        row = self.context(record) | columns.of_record(record)
+        if created is not None:
+            row["created"] = created
+        if record.is_built:
+            checksum, cubin = columns.of_cubin(record.kernel.cubin)
+            row |= {
+                "binary": self._id("binaries", checksum, cubin=cubin),
+                **columns.of_plan(record.kernel.plan),
+            }
+            # The same decisions give the same cubin, so a damaged copy may be under its key.
+            self.run("UPDATE binaries SET cubin = ?1 WHERE id = ?2 AND cubin != ?1", cubin, row["binary"])
+        self.insert("records" if record.is_built else "unbuilt", row)
+
+    def drop_unused_binaries(self) -> None:
+        self.run("DELETE FROM binaries WHERE id NOT IN (SELECT binary FROM records)")
+
+    def context(self, row: Trial | Record) -> dict[str, Any]:
+        environment = self._id("environments", json.dumps(vars(row.environment), sort_keys=True))
+        return {**self.subject(row.gemm, row.gpu), "environment": environment, "schedule": row.schedule.key}
+
+    def subject(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any]:
+        return {
+            "workload": self._id("workloads", gemm.key),
+            "gpu": self._id("gpus", gpu.key, description=json.dumps(vars(gpu))),
+        }
+
+    def _id(self, table: str, key: str, **others: object) -> int:
+        found = self.run(f"SELECT id FROM {table} WHERE key = ?", key)
+        return found[0][0] if found else self.insert(table, {"key": key, **others})
+
+    def check(self) -> None:
+        if not self._is_checked:
+            with self.explained():
+                check_pages(self.connection, self.path)
+            self._is_checked = True
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        self.check()
+        with self.explained(), self.connection:
+            self.connection.execute("BEGIN IMMEDIATE")
+            mark_current(self.connection, self.path)
+            yield
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (sqlite3.Error, OSError) as error:
+            raise DatabaseError(self._cause(error)) from error
+        except columns.DAMAGE as error:
+            raise DatabaseError(f"{self.path} is damaged: {error}") from error
+
+    def _cause(self, error: Exception) -> str:
+        code = getattr(error, "sqlite_errorcode", None)
+        if code == sqlite3.SQLITE_NOTADB:
+            return f"{self.path} is not a tuner database"
+        if code == sqlite3.SQLITE_CORRUPT:
+            return f"{self.path} is damaged: {error}"
+        if code in _WRITE_FAILURES:
+            advice = "What was committed is kept: make room on its disk, and run the command again"
+            return f"cannot write to the database {self.path}: {error}. {advice}"
+        return f"cannot use the database {self.path}: {error}"
