@@ -65,12 +65,6 @@ def test_a_source_that_cannot_be_read(sources, message, notices):
         read_shapes(sources, {}, notices.append)
 
 
-def test_an_oversized_file_is_refused(read, monkeypatch):
-    monkeypatch.setattr("tuner.shapes.document.MAX_BYTES", 100)
-    with pytest.raises(InputError, match="the limit for a shape list"):
-        read("m,n,k\n" + "1,2,3\n" * 100)
-
-
 def test_flags_apply_to_a_size(notices):
     gemms = read_shapes(["1x2x3"], {"dtype": "int8", "b_layout": "nk", "batch": None}, notices.append)
     assert gemms == [Gemm(1, 2, 3, "int8", b_layout="nk")]

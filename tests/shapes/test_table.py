@@ -1,3 +1,5 @@
+import gzip
+
 import pytest
 
 from tuner.errors import InputError
@@ -13,6 +15,9 @@ SAVED_FORMS = {
     "no last newline": CLEAN.rstrip(),
     "semicolons": CLEAN.replace(",", ";").replace("4096", "4096,0"),
     "tabs": CLEAN.replace(",", "\t"),
+    "aligned by spaces": CLEAN.replace(",", "   "),
+    "gzip": gzip.compress(CLEAN.encode("utf-16"), mtime=0),
+    "colours": f"\x1b[1m{HEADER}\x1b[0m\n{FIRST}\n{SECOND}\x1a",
     "declared delimiter": "sep=;\n" + CLEAN.replace(",", ";"),
     "upper case": CLEAN.upper(),
     "spaces": CLEAN.replace(",", " , "),
@@ -46,7 +51,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
         ("\nm,n,k\n", 2, "no shapes"),
         ("1,2,3\n", 1, "no header"),
         ("1,2,3\nm,n,k\n4,5,6\n", 1, "no header"),
-        ("1x2x3\nm,n,k\n4,5,6\n", 1, "no header"),
+        ("1x2x3\nm,n,k\n4,5,6\n", 2, "whole number"),
         ("Title\nm,n,dtype\n1,2,half\n", 2, "no column 'k'"),
         ("m,n,k,M\n1,2,3,4\n", 1, "'m' is given twice"),
         ("m,n,k,batch,batch_count\n1,2,3,4,4\n", 1, "'batch' is given twice"),
@@ -71,6 +76,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(read, form):
         ("m,n,k,dtype\n1,2,3\n", 2, "3 cells, but the header has 4"),
         ("m,n,k,,\n1,2,3,4,\n", 2, "4 cells, but the header has 3"),
         ("m,n,k,note\n4,096,2,3\n", 2, "one number or two"),
+        ("m n k count\n4 096 2 3\n", 2, "one number or two"),
         ("m,n,k,count\n1,280,2,3,\n", 2, "one number or two"),
         ("m,n,k\n1,2,3\nk,n,m\n1,2,3\n", 3, "whole number"),
         ('m,n,k,note\n1,2,3,"a\nb"\n0,2,3,\n', 4, "m must be from 1"),
@@ -87,7 +93,7 @@ def test_bad_input_gets_file_line_and_cause(read, content, line, cause):
 
 def test_one_error_lists_the_first_ten_bad_rows(read):
     with pytest.raises(InputError) as error:
-        read("m,n,k\n" + "0,1,1\n1,1\n" * 20)
+        read("m,n,k\n" + "".join(f"0,1,{k}\n1,{k}\n" for k in range(1, 20)))
     *rows, last = str(error.value).splitlines()
     assert [row.split(":")[1] for row in rows] == [str(line) for line in range(2, 12)]
     assert last == "list.csv: more bad rows follow"
@@ -99,11 +105,11 @@ def test_one_error_lists_the_first_ten_bad_rows(read):
         ("layout", "b_layout"),
         ("transa", "a_layout"),
         ("Trans B", "b_layout"),
-        ("Bias", "epilogue"),
+        ("has_bias", "epilogue"),
         ("beta", "epilogue"),
         ("B", "batch"),
         ("batch_size", "batch"),
-        ("q_dtype_w", "b_dtype"),
+        ("w_dtype", "b_dtype"),
         ("precision", "dtype"),
         ("dtype_name", "dtype"),
         ("dtpye", "dtype"),
@@ -113,7 +119,7 @@ def test_one_error_lists_the_first_ten_bad_rows(read):
 )
 def test_a_column_that_may_change_the_meaning_is_refused(read, name, ours):
     with pytest.raises(InputError, match=rf"^list\.csv:1: column '{name}'.*'{ours}'"):
-        read(f"m,n,k,{name}\n1,2,3,1\n")
+        read(f"m,n,k,count,{name}\n1,2,3,4,1\n")
 
 
 def test_a_column_whose_meaning_is_certain_is_mapped(read):

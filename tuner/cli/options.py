@@ -2,15 +2,20 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from tuner.cli import output
 from tuner.cli.functions import with_functions
+from tuner.errors import TunerError
 from tuner.hardware import TARGETS
-from tuner.shapes import BUILT_IN_LISTS
+from tuner.shapes import BUILT_IN_LISTS, Options, m_ranges
+from tuner.shapes.formats import FORMATS
+from tuner.shapes.sources import ShapeList, read_list
 from tuner.workload import flag_text
 from tuner.workload.gemm import FORMULA_COLUMNS
 from tuner.workload.steps import STEPS
@@ -21,7 +26,8 @@ Sources = Annotated[
     list[str] | None,
     typer.Argument(
         metavar="SHAPES...",
-        help=f"CSV files, sizes such as 4096x4096x4096, or built-in lists: {', '.join(BUILT_IN_LISTS)}.",
+        help="Tables, logs or model configs, - for standard input, sizes such as 4096x4096x4096, "
+        f"or built-in lists: {', '.join(BUILT_IN_LISTS)}.",
         show_default=False,
     ),
 ]
@@ -61,30 +67,56 @@ _COLUMN_FLAGS: dict[str, tuple[type, str]] = {
     "constant_b": (bool, "Promise that no kernel still running at the launch writes B, as with weights."),
     "count": (int, "How often the shape is called. Default: 1."),
 }
+_READING_FLAGS: dict[str, tuple[type, str, str]] = {
+    "format": (
+        str,
+        "--format",
+        f"{', '.join(each.name for each in FORMATS)}. Default: told from the content.",
+    ),
+    "tensor_parallel": (int, "--tensor-parallel", "The cards that share each layer of a model's config."),
+    "fused": (
+        bool,
+        "--fused/--separate",
+        "Whether a model's q, k and v are one product, and its gate and up.",
+    ),
+}
+
+
+def read_sources(
+    sources: Sequence[str], columns: dict[str, Any], reading: Options, m: str | None
+) -> ShapeList:
+    options = replace(reading, m=None if m is None else m_ranges(m))
+    listed = read_list(sources, columns, output.note, output.note, options=options)
+    if not listed.gemms:
+        raise TunerError("every row is unsupported, so no shape is left")
+    return listed
+
+
+def _flag(name: str, kind: type, flag: str, text: str, panel: str) -> inspect.Parameter:
+    annotation = Annotated[kind | None, typer.Option(flag, help=text, rich_help_panel=panel)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
 def with_column_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Adds a flag for each column of a shape list. The command gets those that were given as `columns`."""
-    own = [
-        parameter for name, parameter in inspect.signature(command).parameters.items() if name != "columns"
-    ]
+    """Adds a flag for each column of a shape list. The command gets those that were given as `columns`.
+
+    A command that takes `reading` also gets the flags that say how files are read.
+    """
+    declared = inspect.signature(command).parameters
+    own = [parameter for name, parameter in declared.items() if name not in ("columns", "reading")]
     flags = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[
-                kind | None,
-                typer.Option(flag_text(name), help=text, rich_help_panel="For shapes that do not say"),
-            ],
-        )
+        _flag(name, kind, flag_text(name), text, "For shapes that do not say")
         for name, (kind, text) in _COLUMN_FLAGS.items()
     ]
+    if "reading" in declared:
+        flags += [_flag(name, *described, "For reading files") for name, described in _READING_FLAGS.items()]
 
     @functools.wraps(command)
     def wrapper(**arguments: Any) -> None:
         given = {name: value for name in _COLUMN_FLAGS if (value := arguments.pop(name)) is not None}
         given |= {name: with_functions(given[name]) for name in FORMULA_COLUMNS if name in given}
+        if "reading" in declared:
+            arguments["reading"] = Options(**{name: arguments.pop(name) for name in _READING_FLAGS})
         command(**arguments, columns=given)
 
     parameters = [*own, *flags]

@@ -10,13 +10,13 @@ import typer
 
 from tuner.cache import staged
 from tuner.cli import output
-from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, with_column_flags
+from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, read_sources, with_column_flags
 from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
 from tuner.measure.floor import is_power_limited
 from tuner.report.comparison import Comparison
 from tuner.report.sizes import DEFAULT_SAMPLES, Sampling
-from tuner.shapes import read_shapes
+from tuner.shapes import Options
 from tuner.workload import Gemm
 
 if TYPE_CHECKING:
@@ -61,6 +61,7 @@ def report(
     seed: Annotated[int | None, _count("the seed of the random M. Default: 0.")] = None,
     *,
     columns: dict[str, Any],
+    reading: Options,
 ) -> None:
     """Time what is served beside CUTLASS and cuBLASLt. With no SHAPES, every shape in the database."""
     _check_options(
@@ -73,8 +74,9 @@ def report(
     from tuner.report.present.files import read_json
 
     sampling = _sampling(m, samples=samples, switches=switches, seed=seed)
+    listed = read_sources(sources, columns, reading, m) if sources and from_json is None else None
     if from_json is None:
-        gemms = read_shapes(sources, columns, output.note, any_m=m is not None) if sources else None
+        gemms = listed.gemms if listed else None
         comparisons, interrupted = _compare(gemms, sampling, db, target, cutlass_csv, stored, no_cutlass)
     elif sources or cutlass_csv or stored or target or sampling:
         others = "SHAPES, --m, --cutlass-csv, --stored or --target"
@@ -82,7 +84,8 @@ def report(
     else:
         comparisons, interrupted = read_json(from_json), False
     _present(comparisons, as_csv, as_json, html)
-    raise typer.Exit(output.INTERRUPTED if interrupted else int(_fails(comparisons, fail_below)))
+    fails = _fails(comparisons, fail_below) or bool(listed and listed.left_out)
+    raise typer.Exit(output.INTERRUPTED if interrupted else int(fails))
 
 
 def _sampling(m: str | None, **options: int | None) -> Sampling | None:

@@ -4,7 +4,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.errors import InputError
 from tuner.workload import COLUMNS, Gemm, flag_text
@@ -75,34 +75,52 @@ def _column_of(columns: Mapping[str, Any], column: str) -> object:
         return _NO_VALUE
 
 
+class Remarks(NamedTuple):
+    assumed: tuple[tuple[str, str], ...]  # columns and their values
+    overruled: tuple[str, ...]  # columns
+
+
 class Completer:
     """Makes `Gemm`s from the rows of one list, and keeps track of what the user should hear about."""
 
-    def __init__(self, flags: Mapping[str, Any]) -> None:
-        self._flags = flags
-        self._row_count = 0
-        self._assumed: Counter[tuple[str, str]] = Counter()
-        self._overruled: Counter[str] = Counter()
+    def __init__(self, flags: Mapping[str, Any], assumes: Mapping[str, str]) -> None:
+        self._flags, self._assumes = flags, assumes
+        self._rows: Counter[Remarks] = Counter()
 
-    def complete(self, values: Mapping[str, Any]) -> Gemm:
+    def complete(self, values: Mapping[str, Any]) -> tuple[Gemm, Remarks]:
         said = {**self._flags, **values}
-        gemm = workload(said)
-        self._row_count += 1
-        for column in _ASSUMED_ALOUD:
-            if column not in said and not (column == "b_layout" and gemm.is_quantised):
-                self._assumed[column, getattr(gemm, column)] += 1
-        for column, value in self._flags.items():
-            if column in values and getattr(gemm, column) != _column_of(said | {column: value}, column):
-                self._overruled[column] += 1
-        return gemm
+        gemm = workload({**self._assumes, **said})
+        assumed = tuple(
+            (column, getattr(gemm, column))
+            for column in _ASSUMED_ALOUD
+            if column not in said and not (column == "b_layout" and gemm.is_quantised)
+        )
+        overruled = tuple(
+            column
+            for column, value in self._flags.items()
+            if column in values and getattr(gemm, column) != _column_of(said | {column: value}, column)
+        )
+        return gemm, Remarks(assumed, overruled)
+
+    def note(self, remarks: Remarks, rows: int) -> None:
+        self._rows[remarks] += rows
+
+    @property
+    def row_count(self) -> int:
+        return self._rows.total()
 
     def notices(self) -> Iterator[str]:
-        for (column, value), rows in self._assumed.items():
+        assumed: Counter[tuple[str, str]] = Counter()
+        overruled: Counter[str] = Counter()
+        for remarks, rows in self._rows.items():
+            assumed.update(dict.fromkeys(remarks.assumed, rows))
+            overruled.update(dict.fromkeys(remarks.overruled, rows))
+        for (column, value), rows in assumed.items():
             flag = flag_text(column)
             yield f"no {column} is given{self._share(rows)}, so {value} is assumed; {flag} sets it"
-        for column, rows in self._overruled.items():
+        for column, rows in overruled.items():
             flag = flag_text(column, self._flags[column] or "none")
             yield f"{flag} has no effect{self._share(rows)}, because the list gives another {column}"
 
     def _share(self, rows: int) -> str:
-        return "" if rows == self._row_count else f" for {rows} of {self._row_count} rows"
+        return "" if rows == self.row_count else f" for {rows} of {self.row_count} rows"

@@ -3,4 +3,5 @@
 MAX_LINE_CHARACTERS = 2**20
 MAX_JSON_CHARACTERS = 32 * 2**20  # of one value, which is parsed whole; JSON Lines has no limit
 MAX_NESTING = 32
-MAX_SHAPES = 250_000  # distinct ones
+MAX_COLUMNS = 2000  # that have a name
+MAX_SHAPES = 500_000  # distinct ones

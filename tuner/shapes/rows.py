@@ -1,7 +1,7 @@
 """What the reader of any format is given, and what it hands back."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tuner.shapes.document import Document
@@ -43,6 +43,7 @@ class Notice:
     """Something assumed or dropped. The user hears each text once, after the file's name."""
 
     text: str
+    line: int | None = None
 
 
 Item = Row | BadRow | Unsupported | Notice
@@ -65,3 +66,4 @@ class Format:
     detect: Callable[[Sequence[str]], bool]  # from a document's `head`
     read: Callable[[Document, Options], Iterator[Item]]
     describes_a_model: bool = False  # only then do `tensor_parallel` and `fused` have an effect
+    assumes: Mapping[str, str] = field(default_factory=dict)  # columns, unless a row or a flag gives them

@@ -1,30 +1,41 @@
 """Turn the sources that a user names into one list of distinct shapes."""
 
 import functools
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from tuner.errors import InputError
 from tuner.shapes.built_in import BUILT_IN_LISTS, RESERVED_LISTS, built_in_list
+from tuner.shapes.collecting import Collector
 from tuner.shapes.document import Document, read_file, read_standard_input
-from tuner.shapes.flags import Completer, checked_flags, workload
-from tuner.shapes.formats import choose_format
-from tuner.shapes.rows import BadRow, Notice, Notify, Options, Unsupported
+from tuner.shapes.flags import checked_flags, workload
+from tuner.shapes.formats import choose_format, format_named
+from tuner.shapes.merging import Merger
+from tuner.shapes.rows import Format, Notify, Options
 from tuner.shapes.sizes import is_size, parse_size
 from tuner.workload import Gemm
 
-_MAX_BAD_ROWS = 10
 _ACCEPTED = (
     f"give a size as MxNxK (such as 1024x4096x512), a built-in list ({', '.join(BUILT_IN_LISTS)}), "
-    "the path of a CSV file, or - for standard input"
+    "the path of a CSV file or a log, or - for standard input"
 )
+_NO_OPTIONS = Options()
+
+
+@dataclass(frozen=True)
+class ShapeList:
+    gemms: list[Gemm]
+    left_out: int  # rows that no `Gemm` can hold
 
 
 def read_shapes(
-    sources: Sequence[str], defaults: Mapping[str, object], notify: Notify, *, any_m: bool = False
+    sources: Sequence[str],
+    defaults: Mapping[str, object],
+    notify: Notify,
+    *,
+    any_m: bool = False,
+    options: Options = _NO_OPTIONS,
 ) -> list[Gemm]:
     """The shapes of all sources in first-seen order, with repeats merged into `count`.
 
@@ -34,33 +45,79 @@ def read_shapes(
 
     With `any_m`, a source may also be `NxK`, and each shape comes as its `any_m`.
     """
+    return read_list(sources, defaults, notify, lambda _: None, any_m=any_m, options=options).gemms
+
+
+def read_list(
+    sources: Sequence[str],
+    defaults: Mapping[str, object],
+    notify: Notify,
+    describe: Notify,
+    *,
+    any_m: bool = False,
+    options: Options = _NO_OPTIONS,
+) -> ShapeList:
+    """As `read_shapes`. `describe` hears each file's format, and its rows that are kept but untunable."""
+    _check(sources, options)
+    flags, merger, any_m = checked_flags(defaults), Merger(), any_m or options.m is not None
+    notify, describe = _once(notify), _once(describe)
+    left_out, forms = 0, []
+    for source in sources:
+        if is_size(size := f"1x{source}" if any_m and is_size(f"1x{source}") else source):
+            gemm = workload({**dict(zip("mnk", parse_size(size), strict=True)), **flags})
+            merger.add(merger.kind_of(gemm), 1 if any_m else gemm.m, gemm.n, gemm.k, gemm.batch, gemm.count)
+            continue
+        document = _open(source, notify)
+        forms.append(_format_of(source, document, options, describe))
+        collector = Collector(document, forms[-1], flags, merger, any_m)
+        collector.read(options, notify)
+        left_out += collector.left_out.row_count
+        for message in collector.untunable.messages(document, "unsupported"):
+            describe(message)
+    if (options.tensor_parallel, options.fused) != (None, None) and not any(
+        f.describes_a_model for f in forms
+    ):
+        notify(
+            "--tensor-parallel, --fused and --separate have no effect, because no file is a model's config"
+        )
+    return ShapeList(merger.gemms(), left_out)
+
+
+def _check(sources: Sequence[str], options: Options) -> None:
     if not sources:
         raise InputError(f"no shapes were named; {_ACCEPTED}")
     if sources.count("-") > 1:
         raise InputError("- is given more than once, but standard input can be read only once")
-    flags = checked_flags(defaults)
-    notify_once = functools.cache(lambda message: notify(message))
-    if any_m:
-        sources = [f"1x{source}" if is_size(f"1x{source}") else source for source in sources]
-    gemms = (gemm for source in sources for gemm in _read_source(source, flags, notify_once))
-    return _merged(gemm.any_m if any_m else gemm for gemm in gemms)
+    if options.format is not None:
+        format_named(options.format)
+    if options.tensor_parallel is not None and options.tensor_parallel < 1:
+        raise InputError(f"--tensor-parallel must be at least 1, not {options.tensor_parallel}")
 
 
-def _read_source(source: str, flags: Mapping[str, Any], notify: Notify) -> Iterable[Gemm]:
-    if is_size(source):
-        return [workload({**dict(zip("mnk", parse_size(source), strict=True)), **flags})]
-    return _read_document(_open(source, notify), flags, notify)
+def _once(notify: Notify) -> Notify:
+    return functools.cache(lambda message: notify(message))
+
+
+def _format_of(source: str, document: Document, options: Options, describe: Notify) -> Format:
+    if _is_built_in(source):
+        return format_named("csv")
+    form = choose_format(document, options.format)
+    describe(f"{document.name}: read as {form.title} (--format {form.name})")
+    return form
+
+
+def _is_built_in(source: str) -> bool:
+    return source in RESERVED_LISTS or (source in BUILT_IN_LISTS and not Path(source).is_file())
 
 
 def _open(source: str, notify: Notify) -> Document:
     if source == "-":
         return read_standard_input()
-    if source in BUILT_IN_LISTS:
-        if not Path(source).is_file():
-            return built_in_list(source)
-        if source in RESERVED_LISTS:
+    if _is_built_in(source):
+        if Path(source).is_file():
             notify(f"{source} is the built-in list; to read the file of that name, give ./{source}")
-            return built_in_list(source)
+        return built_in_list(source)
+    if source in BUILT_IN_LISTS:
         notify(f"{source} is read from the file of that name, which hides the built-in list")
     if _names_nothing(source):
         raise InputError(f"{source!r} is not a size, a built-in list or an existing file; {_ACCEPTED}")
@@ -72,32 +129,3 @@ def _names_nothing(source: str) -> bool:
         return not (source and Path(source).exists())
     except OSError:
         return False  # Opening it will give the cause, such as a folder that cannot be entered.
-
-
-def _read_document(document: Document, flags: Mapping[str, Any], notify: Notify) -> Iterator[Gemm]:
-    completer = Completer(flags)
-    problems: list[str] = []
-    for row in choose_format(document, None).read(document, Options()):
-        if isinstance(row, Notice):
-            notify(f"{document.name}: {row.text}")
-        elif isinstance(row, BadRow | Unsupported):
-            problems.append(document.locate(row.line, row.cause))
-        else:
-            try:
-                yield completer.complete(row.values)
-            except InputError as error:
-                problems.append(document.locate(row.line, error))
-        if len(problems) > _MAX_BAD_ROWS:
-            problems[-1] = f"{document.name}: more bad rows follow"
-            break
-    if problems:
-        raise InputError("\n".join(problems))
-    for notice in completer.notices():
-        notify(f"{document.name}: {notice}")
-
-
-def _merged(gemms: Iterable[Gemm]) -> list[Gemm]:
-    counts: Counter[Gemm] = Counter()
-    for gemm in gemms:
-        counts[gemm] += gemm.count
-    return [gemm if gemm.count == count else replace(gemm, count=count) for gemm, count in counts.items()]

@@ -2,12 +2,13 @@
 
 import csv
 from collections.abc import Iterable
+from operator import attrgetter
 from typing import TextIO
 
 from tuner.workload import COLUMNS, Gemm
 
 
 def write_csv(gemms: Iterable[Gemm], stream: TextIO) -> None:
-    writer = csv.DictWriter(stream, COLUMNS, lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(gemm.columns() for gemm in gemms)
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(COLUMNS)
+    writer.writerows(map(attrgetter(*COLUMNS), gemms))

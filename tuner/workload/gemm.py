@@ -248,6 +248,14 @@ COLUMNS = tuple(f.name for f in fields(Gemm))
 _LATE_COLUMNS = COLUMNS[COLUMNS.index("constant_b") :]
 
 
+def resized(gemm: Gemm, m: int, n: int, k: int, batch: int, count: int) -> Gemm:
+    """A fast `replace` for long lists. The caller has checked the numbers."""
+    copy = object.__new__(Gemm)
+    columns = vars(gemm) if len(vars(gemm)) == len(COLUMNS) else gemm.columns()  # without what is cached
+    vars(copy).update(columns, m=m, n=n, k=k, batch=batch, count=count)
+    return copy
+
+
 def late_columns_last(row: dict[str, Any]) -> dict[str, Any]:
     """Moves the columns from `constant_b` on behind all else, for programs that read by position."""
     return {name: row[name] for name in sorted(row, key=lambda name: name in _LATE_COLUMNS)}

@@ -3,7 +3,7 @@
 To add a format, give its module a `FORMAT = Format(name, title, detect, read)` and list that in `FORMATS`.
 
 - `detect(head)` looks at the first lines and never raises. The first format that answers yes is taken, so
-  the particular ones go before the general ones. A table takes whatever is left.
+  the particular ones go before the general ones. A table that has only our columns is never offered to them.
 - `read(document, options)` yields `Row`, `BadRow`, `Unsupported` and `Notice`, as `rows.py` describes them.
   A fault of the whole document raises `InputError(document.locate(line, cause))`. Since `--format` skips
   `detect`, it may be handed any text.
@@ -18,20 +18,41 @@ The caller does the rest: it applies flags and `--m`, checks sizes and types, me
 
 from tuner.errors import InputError
 from tuner.shapes.document import Document
-from tuner.shapes.formats import table
+from tuner.shapes.formats import bare, cublaslt, huggingface, table, tunableop
+from tuner.shapes.formats.cutlass import problems, profiler
+from tuner.shapes.formats.rocm import bench, profile
 from tuner.shapes.rows import Format
 
 FORMATS: tuple[Format, ...] = (
     # The formats of single tools.
+    tunableop.FORMAT,
+    bench.FORMAT,
+    profile.FORMAT,
+    cublaslt.FORMAT,
+    profiler.FORMAT,
+    problems.HEURISTICS_FORMAT,
+    problems.TESTLIST_FORMAT,
+    huggingface.FORMAT,
     # The general ones.
+    *table.DIALECTS,
+    table.JSON_LINES,
+    table.JSON,
+    bare.FORMAT,
     table.FORMAT,
 )
+_OTHER_NAMES = {"tsv": "csv", "table": "csv"}
 
 
 def choose_format(document: Document, name: str | None) -> Format:
-    if name is None:
-        return next(each for each in FORMATS if each.detect(document.head))
+    if name is not None:
+        return format_named(name)
+    if table.is_plainly_ours(document.head):
+        return table.FORMAT
+    return next(each for each in FORMATS if each.detect(document.head))
+
+
+def format_named(name: str) -> Format:
     for each in FORMATS:
-        if each.name == name.lower():
+        if each.name == _OTHER_NAMES.get(name.lower(), name.lower()):
             return each
     raise InputError(f"unknown format {name!r}; the formats are {', '.join(each.name for each in FORMATS)}")

@@ -1,6 +1,62 @@
-"""Delimited tables with named columns in any order."""
+"""Tables with named columns in any order: ours and other tools', delimited or as JSON."""
 
+import functools
+from collections.abc import Iterator, Sequence
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document
+from tuner.shapes.formats.table.columns import Columns
+from tuner.shapes.formats.table.dialects import AITER, NVFUSER, OURS, TRITONBENCH, Dialect, dialect_of
+from tuner.shapes.formats.table.header import Header, find_header
+from tuner.shapes.formats.table.objects import first_objects, is_json_lines, read_json_lines, read_json_rows
 from tuner.shapes.formats.table.reader import read_table
-from tuner.shapes.rows import Format
+from tuner.shapes.formats.table.records import is_comment, split_line
+from tuner.shapes.json_values import json_start
+from tuner.shapes.limits import MAX_COLUMNS
+from tuner.shapes.rows import Format, Item, Options
 
-FORMAT = Format("csv", "a table", lambda head: True, read_table)
+
+def is_plainly_ours(head: Sequence[str]) -> bool:
+    """Whether our columns alone explain the header, and a row follows. No note or title can then mislead."""
+    if not isinstance(header := find_header(head), Header):
+        return False
+    try:
+        columns = Columns(header.cells, Dialect(OURS.name, OURS.title, {}))
+    except InputError:
+        return False
+    return any(len(cells) >= len(columns.column_at) for cells in _rows_under(header, head))
+
+
+def _rows_under(header: Header, head: Sequence[str]) -> Iterator[list[str]]:
+    return (split_line(line, header.delimiter) for line in head[header.line :] if not is_comment(line))
+
+
+@functools.lru_cache(maxsize=1)
+def _dialect_in(head: tuple[str, ...]) -> Dialect:
+    if json_start(head):
+        rows = first_objects(head)
+        names = {name for row in rows for name in row}
+    elif isinstance(header := find_header(head), Header):
+        rows = [dict(zip(header.cells, cells, strict=False)) for cells in _rows_under(header, head)]
+        names = set(header.cells)
+    else:
+        return OURS
+    return dialect_of(names, rows) if len(names) <= MAX_COLUMNS else OURS
+
+
+def _format_of(dialect: Dialect) -> Format:
+    def read(document: Document, options: Options) -> Iterator[Item]:
+        if is_json_lines(document.head):
+            return read_json_lines(document, dialect)
+        return (read_json_rows if json_start(document.head) else read_table)(document, dialect)
+
+    def detect(head: Sequence[str]) -> bool:
+        return _dialect_in(tuple(head)) is dialect
+
+    return Format(dialect.name, dialect.title, detect, read, assumes=dialect.assumes)
+
+
+DIALECTS = tuple(map(_format_of, (AITER, TRITONBENCH, NVFUSER)))
+JSON_LINES = Format("jsonl", "JSON Lines", is_json_lines, lambda text, _: read_json_lines(text, OURS))
+JSON = Format("json", "JSON", lambda head: bool(json_start(head)), lambda text, _: read_json_rows(text, OURS))
+FORMAT = Format(OURS.name, OURS.title, lambda head: True, lambda text, _: read_table(text, OURS))

@@ -1,9 +1,9 @@
 """What a column's name means."""
 
 import difflib
+import functools
 import re
 
-from tuner.errors import InputError
 from tuner.workload import COLUMNS
 
 SIZE_COLUMNS = ("m", "n", "k")
@@ -62,21 +62,26 @@ _GUESSED_SPELLINGS = [
 ]
 
 
+@functools.lru_cache(maxsize=4096)
+def squeezed(name: str) -> str:
+    """Without case, spacing and punctuation."""
+    return _snake_case(name).replace("_", "")
+
+
 def known_column(name: str) -> str | None:
-    """Our column of this name, whatever its case, spacing and punctuation."""
-    return _COLUMN_BY_SPELLING.get(_snake_case(name).replace("_", ""))
+    return _COLUMN_BY_SPELLING.get(squeezed(name))
 
 
-def check_ignorable(name: str) -> None:
-    """Refuse an unknown column if the shapes would probably mean something else without it."""
+@functools.lru_cache(maxsize=4096)
+def advice_on(name: str) -> str | None:
+    """What to write for an unknown column, if the shapes would probably mean something else without it."""
     snake = _snake_case(name)
     if _HARMLESS.fullmatch(snake):
-        return
+        return None
     advice = next((advice for pattern, advice in _SUSPECTS if re.search(pattern, snake)), None)
     if advice is None and (meant := _misspelt_column(snake)):
-        advice = f"did you mean {meant!r}?"
-    if advice is not None:
-        raise InputError(f"column {name!r} is unknown and may change what the shapes mean: {advice}")
+        return f"did you mean {meant!r}?"
+    return advice
 
 
 def _misspelt_column(snake: str) -> str | None:

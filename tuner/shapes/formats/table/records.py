@@ -1,10 +1,11 @@
 """Split lines into cells."""
 
+import contextlib
 import csv
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from itertools import chain
+from typing import Any, NamedTuple
 
 from tuner.shapes.limits import MAX_LINE_CHARACTERS
 from tuner.shapes.rows import BadRow
@@ -13,8 +14,7 @@ from tuner.shapes.rows import BadRow
 _COMMENT = re.compile(r"\s*(//|#(?!([A-Z/0]+[!?]|N/[AD]|NV|#{2,}(?=[,;\t]\s*\w))\s*[,;\t|]))")
 
 
-@dataclass(frozen=True)
-class Record:
+class Record(NamedTuple):
     line: int
     cells: list[str]
     is_comment: bool = False
@@ -27,7 +27,7 @@ def is_comment(line: str) -> bool:
 def split_line(line: str, delimiter: str) -> list[str]:
     """The cells of a line that may be prose, so that a stray quote in it does not reach the next."""
     try:
-        return _tidy(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        return _tidy(next(_reader([line], delimiter)))
     except csv.Error:
         return [line]
 
@@ -37,37 +37,57 @@ def looks_like_a_shape(cells: list[str]) -> bool:
 
 
 def read_records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[Record | BadRow]:
-    """The header, which is the first of the lines, and all that follows it. A quoted cell may span lines."""
+    """The header, which is the first of the lines, and all that follows it."""
+    for at, (number, text) in enumerate(record_texts(lines, delimiter)):
+        yield record_of(number, text, delimiter, is_header=not at)
+
+
+def record_texts(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, str]]:
+    """The lines from the header on, joined where a quoted cell spans several."""
+    within_cell = f'[^"{re.escape(delimiter)}]*+'
+    surely_closed = re.compile(f'(?:[^"]*+"{within_cell}")*+[^"]*+').fullmatch
     rest = iter(lines)
     for at, (number, line) in enumerate(rest):
-        if at and is_comment(line):
-            yield Record(number, split_line(line, delimiter), is_comment=True)
-        else:
-            yield read_record(number, line, rest, delimiter)
+        if '"' in line and not surely_closed(line) and not (at and is_comment(line)):
+            taken: list[str] = []
+            with contextlib.suppress(csv.Error):  # `record_of` meets it again
+                next(_reader(_noting(chain([line], (text for _, text in rest)), taken), delimiter))
+            line = "\n".join(taken)
+        yield number, line
 
 
-def read_record(number: int, line: str, rest: Iterator[tuple[int, str]], delimiter: str) -> Record | BadRow:
-    """Takes from `rest` the lines that a quoted cell runs on to."""
-    # The None past the end is read only while a quote is open, which the csv module would not report.
-    taken: list[str | None] = []
-
-    def feed() -> Iterator[str]:
-        size = 0
-        for text in chain([line], (text for _, text in rest), [None]):
-            if (size := size + len(text or "")) > MAX_LINE_CHARACTERS:
-                raise csv.Error
-            taken.append(text)
-            yield "" if text is None else text + "\n"
-
+def record_of(number: int, text: str, delimiter: str, *, is_header: bool = False) -> Record | BadRow:
+    if not is_header and is_comment(text):
+        return Record(number, split_line(text, delimiter), is_comment=True)
+    if '"' not in text and text.isascii() and "'" not in text:
+        return Record(
+            number, text.split() if delimiter == " " else list(map(str.strip, text.split(delimiter)))
+        )
+    lines = text.split("\n")
+    # The line past the end is read only while a quote is open, which the csv module would not report.
+    reader = _reader([*(line + "\n" for line in lines), ""], delimiter)
     try:
-        cells = next(csv.reader(feed(), delimiter=delimiter, skipinitialspace=True))
+        cells = next(reader)
     except csv.Error:
         return BadRow(number, "a cell is too long, or its quote is never closed")
-    if taken[-1] is None:
+    if reader.line_num > len(lines):
         return BadRow(number, "a quote is opened and never closed")
-    if any(looks_like_a_shape(split_line(each, delimiter)) for each in _quoted_lines(cells, len(taken))):
-        return BadRow(number, f"a quote runs on to line {number + len(taken) - 1} and hides a row")
+    if any(looks_like_a_shape(split_line(line, delimiter)) for line in _quoted_lines(cells, len(lines))):
+        return BadRow(number, f"a quote runs on to line {number + len(lines) - 1} and hides a row")
     return Record(number, _tidy(cells))
+
+
+def _reader(lines: Iterable[str], delimiter: str) -> Any:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
+    size = 0
+    for line in lines:
+        taken.append(line)
+        yield line + "\n"
+        if (size := size + len(line) + 1) > MAX_LINE_CHARACTERS:
+            return
 
 
 def _quoted_lines(cells: list[str], line_count: int) -> list[str]:

@@ -1,0 +1,90 @@
+"""Time `tuner shapes` on long lists and logs, and report its peak memory.
+
+    python -m tests.benchmarks.reading_shapes [--megabytes 1000]
+
+Each case runs at two sizes, so that the growth shows. The times include the program's start.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROWS = 100_000
+MOST_SECONDS, MOST_MEGABYTES = 3, 200
+LOGGED_SHAPES = 2000
+
+
+def cublaslt_line(at, m):
+    return (
+        f"[2026-01-02 03:{at // 60 % 60:02}:{at % 60:02}][cublasLt][7][Trace][cublasLtMatmul] "
+        f"A=0X{at * 256:X} Adesc=[type=R_16BF rows=512 cols=1536 ld=512] "
+        f"B=0X{at * 512:X} Bdesc=[type=R_16BF rows=512 cols={m} ld=512] "
+        f"C=0X7F00 Cdesc=[type=R_16BF rows=1536 cols={m} ld=1536] "
+        f"D=0X7F00 Ddesc=[type=R_16BF rows=1536 cols={m} ld=1536] "
+        "computeDesc=[computeType=COMPUTE_32F scaleType=R_32F transa=OP_T] "
+        "workSpace=0X0 workSpaceSizeInBytes=0 beta=0 outOfPlace=0 stream=0X0\n"
+    )
+
+
+# The header, and the line of a call's number and its M.
+FORMATS = {
+    "csv": ("m,n,k,dtype,b_layout\n", lambda at, m: f"{m},4096,512,bfloat16,nk\n"),
+    "jsonl": ("", lambda at, m: json.dumps({"m": m, "n": 4096, "k": 512, "dtype": "bf16"}) + "\n"),
+    "sizes": ("", lambda at, m: f"{m}x4096x512\n"),
+    "tunableop": ("", lambda at, m: f"GemmTunableOp_BFloat16_TN,tn_1536_{m}_512_ld_512_512_1536\n"),
+    "cublaslt": ("", cublaslt_line),
+    "hipblaslt": ("", lambda at, m: f"hipblaslt-bench -m 1536 -n {m} -k 512 --transA T --transB N\n"),
+}
+
+
+def measure(name, rows, shapes, folder):
+    """Wall seconds, processor seconds and peak megabytes, once every row is known to be counted."""
+    header, line = FORMATS[name]
+    source, result = folder / "list", folder / "result.csv"
+    with source.open("w") as stream:
+        stream.writelines(itertools.chain([header], (line(at, 1 + at % shapes) for at in range(rows))))
+    started = time.perf_counter()
+    with result.open("w") as stream:
+        command = [sys.executable, "-m", "tuner", "shapes", str(source)]
+        process = subprocess.Popen(command, stdout=stream, stderr=subprocess.DEVNULL)
+        _, status, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - started
+    with result.open() as stream:
+        at = next(stream, "count").split(",").index("count")
+        counted = sum(int(row.split(",")[at]) for row in stream)
+    if status or counted != rows:
+        sys.exit(f"{name}: {counted} of {rows} rows were counted")
+    figures = seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6
+    size = source.stat().st_size / 1e6
+    print(f"{name:10} {rows:10} {shapes:7} {size:7.0f}", *(f"{each:8.1f}" for each in figures), flush=True)
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--megabytes", type=int, default=1000, help="the size of the longest log")
+    parser.add_argument("--lists", nargs="*", default=list(FORMATS), choices=FORMATS)
+    parser.add_argument("--logs", nargs="*", default=["cublaslt", "tunableop"], choices=FORMATS)
+    arguments, missed = parser.parse_args(), []
+    print("format           rows  shapes file MB   wall s    CPU s  peak MB")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.lists:
+            measure(name, ROWS // 2, ROWS // 2, Path(folder))
+            if measure(name, ROWS, ROWS, Path(folder))[0] > MOST_SECONDS:
+                missed.append(f"{ROWS} rows of {name} took over {MOST_SECONDS} s")
+        for name in arguments.logs:
+            rows = arguments.megabytes * 10**6 // len(FORMATS[name][1](10**6, LOGGED_SHAPES // 4))
+            measure(name, rows // 4, LOGGED_SHAPES, Path(folder))
+            if measure(name, rows, LOGGED_SHAPES, Path(folder))[2] > MOST_MEGABYTES:
+                missed.append(f"the {name} log took over {MOST_MEGABYTES} MB")
+    sys.exit("; ".join(missed) or 0)
+
+
+if __name__ == "__main__":
+    main()

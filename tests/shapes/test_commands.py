@@ -1,0 +1,79 @@
+"""What the commands say of a list, and their exit statuses."""
+
+import csv
+import io
+import json
+from pathlib import Path
+
+import pytest
+
+from tuner.cli import main
+
+MIXED = (
+    "m,n,k,dtype\n1,2,3,complex64\n4,5,6,double\n7,8,9,half\n2,2,2,complex64\n1,1,1,torch.float4_e2m1fn_x2\n"
+)
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+
+    def run(content, command):
+        Path("list").write_text(content)
+        monkeypatch.setattr("sys.argv", ["tuner", *command.split()])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        out, err = capsys.readouterr()
+        return stop.value.code, out, err.splitlines()
+
+    return run
+
+
+def sizes(out):
+    return ["{m}x{n}x{k}*{count}".format(**row) for row in csv.DictReader(io.StringIO(out))]
+
+
+def test_unsupported_rows_are_listed_and_the_rest_goes_on(run):
+    status, out, notes = run(MIXED, "shapes list --b-layout kn")
+    assert (status, sizes(out)) == (1, ["4x5x6*1", "7x8x9*1"])
+    assert notes[:3] == [
+        "list: read as a table (--format csv)",
+        "list:2: unsupported, and left out: no kernel has dtype complex64 (and 1 more row)",
+        "list:6: unsupported, and left out: no kernel has dtype torch.float4_e2m1fn_x2",
+    ]
+    assert notes[3].startswith("list:3: unsupported: dtype must be one of")
+
+
+def test_a_list_that_is_printed_whole_is_a_success(run):
+    assert run("m,n,k,dtype\n4,5,6,double\n", "shapes list")[0] == 0
+
+
+@pytest.mark.parametrize("command", ["shapes", "tune", "report", "db verify"])
+def test_every_command_takes_a_format_and_stops_if_no_shape_is_left(run, command):
+    status, _, notes = run("m,n,k,dtype\n1,2,3,nvfp4\n", f"{command} list --format aiter")
+    assert (status, notes[0]) == (1, "list: read as an aiter table (--format aiter)")
+    assert notes[-1] == "error: every row is unsupported, so no shape is left"
+    status, _, notes = run("1 2 3", f"{command} list --format excel")
+    assert status == 2
+    assert notes[0].startswith("error: unknown format 'excel'; the formats are ")
+    assert not Path("logs").exists()
+
+
+def test_rows_without_a_header_need_the_format_named(run):
+    assert run("1,2,3\n", "shapes list")[0] == 2
+    assert sizes(run("1,2,3\n1;2;3\n", "shapes list --format sizes")[1]) == ["1x2x3*2"]
+
+
+def test_m_replaces_each_shapes_own(run):
+    _, out, notes = run("9 2 3\n8 2 3\n", "shapes list 5x6 --m 1..2 --tensor-parallel 2")
+    assert sizes(out) == ["1x2x3*2", "2x2x3*2", "1x5x6*1", "2x5x6*1"]
+    assert "have no effect" in notes[-1]
+    assert run("1 2 3", "shapes list --m 1..2000000000")[0] == 2
+
+
+def test_a_shape_too_large_for_the_card_is_refused_before_any_build(run, monkeypatch):
+    monkeypatch.setattr("tuner.jobs.LocalJobs.build", lambda *_, **__: pytest.fail("it was built"))
+    status, out, _ = run("1000000 1000000 64\n", "tune list --target h100 --trials 0 --json")
+    result = json.loads(out)
+    assert (status, result["status"]) == (1, "unsupported")
+    assert "GiB" in result["reason"]

@@ -1,0 +1,97 @@
+"""Streaming, and the limits that keep time and memory bounded."""
+
+import gzip
+import io
+import itertools
+
+import pytest
+
+from tuner.errors import InputError
+from tuner.shapes import limits, read_shapes
+from tuner.shapes.document import Document, decode, tally
+from tuner.workload import Gemm
+
+ROW = '{"m":1,"n":2,"k":3,"note":%s}'
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("block", range(8, 14))
+def test_where_a_block_ends_changes_nothing(monkeypatch, encoding, block):
+    monkeypatch.setattr("tuner.shapes.decoding.BLOCK_BYTES", block)
+    data = ("size 1×2\r\n\x1b[31mred\x1b[0m\r\r\n" * 9 + "end\x1a").encode(encoding)
+    for saved in (data, gzip.compress(data)):
+        assert list(decode("", saved).lines()) == list(enumerate(["size 1×2", "red", ""] * 9 + ["end"], 1))
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data[:-8] + bytes(8)])
+def test_a_damaged_gzip_file_is_never_read_in_part(read, damage):
+    with pytest.raises(InputError, match=r"^list\.csv: cannot be read"):
+        read(damage(gzip.compress(b"1 2 3\n" * 100)))
+
+
+def test_tally_counts_every_line_across_batches(monkeypatch):
+    monkeypatch.setattr("tuner.shapes.document._BATCH_LINES", 3)
+    assert list(tally(enumerate("aabab", 1))) == [(1, "a", 2), (3, "b", 1), (4, "a", 1), (5, "b", 1)]
+
+
+class Endless(io.RawIOBase):
+    def __init__(self, start, repeated):
+        self.start, self.repeated, self.size = start.encode(), repeated.encode(), 0
+
+    def read(self, size):
+        self.size += size
+        assert self.size < 2 * limits.MAX_JSON_CHARACTERS
+        start, self.start = self.start, b""
+        return (start + self.repeated * size)[:size]
+
+
+@pytest.mark.parametrize(
+    ("start", "repeated", "message"),
+    [
+        ("m,n,k\n1,2,3\n", "7", ":3: the line is longer than the limit of 1,048,576 characters"),
+        ("", "\0", ":1: holds binary data"),
+        ("", "word\n", ":1: no header"),
+        (f"[{ROW % 1},", " ", ": is over 32 MiB"),
+    ],
+)
+def test_an_endless_pipe_is_refused(monkeypatch, start, repeated, message):
+    monkeypatch.setattr("sys.stdin", Endless(start, repeated))
+    with pytest.raises(InputError, match=f"^<stdin>{message}"):
+        read_shapes(["-"], {}, print)
+
+
+def test_a_document_holds_only_its_head():
+    document = Document("", itertools.repeat("1 2 3\n" * 1000))
+    assert document.head == ["1 2 3"] * 1000
+    assert next(itertools.islice(document.lines(), 299_999, None)) == (300_000, "1 2 3")
+
+
+@pytest.mark.parametrize("depth", [limits.MAX_NESTING, 100_000])
+def test_nesting(read, depth):
+    assert read(ROW % ("[" * 31 + '"[[[["' + "]" * 31)) == [Gemm(1, 2, 3)]
+    with pytest.raises(InputError, match=r"^list\.csv:1: .*nested deeper than the limit of 32"):
+        read(ROW % ("[" * depth + "]" * depth))
+
+
+def test_distinct_shapes(read, monkeypatch):
+    monkeypatch.setattr("tuner.shapes.merging.MAX_SHAPES", 3)
+    assert [gemm.count for gemm in read("1 1 1\n2 2 2\n3 3 3\n" * 5)] == [5] * 3
+    with pytest.raises(InputError, match=r"^list\.csv:4: .*more distinct shapes than the limit of [0-9,]+$"):
+        read("".join(f"{m} 1 1\n" for m in range(1, 9)))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (f"1 2 {2**31}", "k must be from 1 to 2147483647"),
+        ("m,n,k,count\n" + f"1,2,3,{2**62}\n" * 2, "add up to more than"),
+        (ROW % ("9" * 5000), "too long for a number"),
+        ("m,n,k," + ",".join(f"c{at}" for at in range(2000)), "more columns than the limit of 2,000"),
+        ("m,n,k,dtype\n1,2,3," + "x" * 100_000, "unknown dtype"),
+    ],
+    ids=["size", "count", "digits", "columns", "cell"],
+)
+def test_what_is_too_large_gets_a_short_message(read, content, cause):
+    with pytest.raises(InputError, match=rf"^list\.csv:\d: .*{cause}") as error:
+        read(content)
+    assert len(str(error.value)) < 600

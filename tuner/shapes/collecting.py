@@ -1,0 +1,155 @@
+"""Take what a format's reader yields: keep the shapes, and tell the user the rest."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document
+from tuner.shapes.flags import Completer, Remarks
+from tuner.shapes.merging import LimitError, Merger
+from tuner.shapes.rows import BadRow, Format, Item, Notice, Notify, Options, Row, Unsupported
+from tuner.workload import Gemm, untunable
+from tuner.workload.gemm import MAX_COUNT, MAX_SIZE
+
+_MAX_BAD_ROWS = 10
+_MAX_MESSAGES = 100
+_MAX_MESSAGE_CHARACTERS = 500
+_MAX_KINDS_KEPT = 4096
+_TYPE_COLUMNS = ("dtype", "b_dtype", "out_dtype", "compute_dtype")
+# Real types that no `Gemm` can name. Any other unknown type may be a slip, and is an error.
+_FOREIGN_TYPE = re.compile(
+    r"(torch\.)?(complex(32|64|128)?|c(half|float|double)|cf?(16|32|64|128)|bool|u?int(1|2|16|64)|uint32"
+    r"|[isu](16|64)|u32|long|short|(mx|nv)?fp[46](x2)?|mxfp8|nf4|float4|((float|fp|f)[46]_?)?e(2m1|2m3|3m2)"
+    r"(fn)?(_?x2)?|(float8_)?e8m0(fnu)?)",
+    re.IGNORECASE,
+)
+_ANY_RULES_SIZE = 2**30  # a multiple of whatever a rule asks for
+
+
+@dataclass
+class _Kind:
+    """What rows have in common if they differ only in sizes and counts."""
+
+    number: int
+    remarks: Remarks
+    untunable: str
+
+
+class Causes:
+    """Rows that share a cause are listed as one, at the first of them."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, list[int]] = {}
+
+    def add(self, line: int, cause: str, times: int) -> None:
+        if len(self._rows) >= _MAX_MESSAGES and cause not in self._rows:
+            cause = "for further causes"
+        self._rows.setdefault(cause, [line, 0])[1] += times
+
+    @property
+    def row_count(self) -> int:
+        return sum(rows for _, rows in self._rows.values())
+
+    def messages(self, document: Document, verdict: str) -> Iterator[str]:
+        for cause, (line, rows) in self._rows.items():
+            more = f" (and {rows - 1:,} more row{'s' * (rows > 2)})" if rows > 1 else ""
+            yield document.locate(line, f"{verdict}: {_shortened(cause)}{more}")
+
+
+class Collector:
+    """Reads one document into a `Merger`. With `any_m`, every shape gets an M of 1."""
+
+    def __init__(
+        self, document: Document, form: Format, flags: Mapping[str, Any], merger: Merger, any_m: bool
+    ) -> None:
+        self.left_out, self.untunable = Causes(), Causes()
+        self._document, self._format, self._merger, self._any_m = document, form, merger, any_m
+        self._completer = Completer(flags, form.assumes)
+        self._batch, self._count = flags.get("batch", 1), flags.get("count", 1)
+        self._kinds: dict[tuple[Any, ...], _Kind | str] = {}
+        self._problems: list[str] = []
+        self._notices: set[str] = set()
+
+    def read(self, options: Options, notify: Notify) -> None:
+        try:
+            for item in self._format.read(self._document, options):
+                self._take(item, notify)
+                if len(self._problems) > _MAX_BAD_ROWS:
+                    self._problems[-1] = f"{self._document.name}: more bad rows follow"
+                    break
+        except InputError as error:
+            self._problems += map(_shortened, str(error).split("\n"))
+        if self._problems:
+            raise InputError("\n".join(self._problems))
+        if not self._completer.row_count and not self.left_out.row_count:
+            raise InputError(self._document.locate(1, "the list has no shapes"))
+        for notice in self._completer.notices():
+            notify(f"{self._document.name}: {notice}")
+        for message in self.left_out.messages(self._document, "unsupported, and left out"):
+            notify(message)
+
+    def _take(self, item: Item, notify: Notify) -> None:
+        if isinstance(item, Row):
+            try:
+                self._add(item)
+            except LimitError as error:
+                raise InputError(self._document.locate(item.line, error)) from error
+            except InputError as error:
+                self._take(BadRow(item.line, str(error)), notify)
+        elif isinstance(item, BadRow):
+            self._problems.append(self._document.locate(item.line, _shortened(item.cause)))
+        elif isinstance(item, Unsupported):
+            self.left_out.add(item.line, item.cause, item.times)
+        elif item.text not in self._notices and len(self._notices) <= _MAX_MESSAGES:
+            self._notices.add(item.text)
+            last = Notice("more notices follow") if len(self._notices) > _MAX_MESSAGES else item
+            place = "" if last.line is None else f":{last.line}"
+            notify(f"{self._document.name}{place}: {_shortened(last.text)}")
+
+    def _add(self, row: Row) -> None:
+        rest = dict(row.values)
+        if "m" not in rest and not self._any_m:
+            raise LimitError("the file gives no M; give it with --m, such as --m 1,16,2048")
+        m, n, k = rest.pop("m", 1), rest.pop("n"), rest.pop("k")
+        batch, count = rest.get("batch", self._batch), rest.get("count", self._count)
+        if not (
+            type(m) is type(n) is type(k) is type(batch) is type(count) is int
+            and min(m, n, k, batch, count) > 0
+            and max(m, n, k, batch) <= MAX_SIZE
+            and count <= MAX_COUNT
+        ):
+            Gemm(m, n, k, batch=batch, count=count)  # it says why not
+        # Of these two, a kind keeps only whether they overrule a flag.
+        if "batch" in rest:
+            rest["batch"] = self._batch if batch == self._batch else 1 + (self._batch == 1)
+        if "count" in rest:
+            rest["count"] = self._count if count == self._count else 1 + (self._count == 1)
+        kind = self._kinds.get(tuple(rest.items())) or self._new_kind(rest)
+        if isinstance(kind, str):
+            self.left_out.add(row.line, kind, row.times)
+            return
+        self._merger.add(kind.number, 1 if self._any_m else m, n, k, batch, count * row.times)
+        self._completer.note(kind.remarks, row.times)
+        if kind.untunable:
+            self.untunable.add(row.line, kind.untunable, row.times)
+
+    def _new_kind(self, values: dict[str, Any]) -> _Kind | str:
+        """Or why no `Gemm` can hold it."""
+        if len(self._kinds) >= _MAX_KINDS_KEPT:
+            self._kinds.clear()
+        kind: _Kind | str
+        if column := next((c for c in _TYPE_COLUMNS if _FOREIGN_TYPE.fullmatch(str(values.get(c)))), None):
+            kind = f"no kernel has {column} {values[column]}"
+        else:
+            gemm, remarks = self._completer.complete(dict.fromkeys("mnk", _ANY_RULES_SIZE) | values)
+            kind = _Kind(self._merger.kind_of(gemm), remarks, "; ".join(untunable(replace(gemm, batch=1))))
+        self._kinds[tuple(values.items())] = kind
+        return kind
+
+
+def _shortened(message: str) -> str:
+    """A message quotes the file, whose cells may be huge."""
+    half = _MAX_MESSAGE_CHARACTERS // 2
+    return message if len(message) <= 2 * half else f"{message[:half]} ... {message[-half:]}"

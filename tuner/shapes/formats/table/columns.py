@@ -1,0 +1,123 @@
+"""What the names of a header, or of a JSON object, make of the cells beneath them."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.formats.table.dialects import BIAS, LAYOUT, SCALE, Dialect
+from tuner.shapes.formats.table.names import SIZE_COLUMNS, advice_on, known_column, squeezed
+from tuner.shapes.limits import MAX_COLUMNS
+from tuner.shapes.rows import Notice
+from tuner.shapes.sizes import parse_whole
+from tuner.workload import flag_text
+from tuner.workload.gemm import FORMULA_COLUMNS, SWITCHES
+
+NUMBER_COLUMNS = frozenset((*SIZE_COLUMNS, "batch", "count", "group_size", "chain"))
+
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+_REPLACED = {BIAS: ("epilogue",), SCALE: ("epilogue",), LAYOUT: ("a_layout", "b_layout")}
+_NVFUSER_LAYOUTS = {"tt": ("mk", "kn"), "tn": ("mk", "nk"), "nt": ("km", "kn"), "nn": ("km", "nk")}
+_READINGS = {
+    "layout": "layout is read as nvFuser means it, which is not as BLAS does: "
+    "TT is mk and kn, TN is mk and nk, NT is km and kn, NN is km and nk",
+    "qdtypew": "q_dtype_w is taken for the type of both inputs; "
+    "it tells neither the output's type nor the scales, which --out-dtype and --epilogue set",
+    "b": "B is taken for batch, the number of independent products",
+}
+_MAX_PROBLEMS = 10
+
+
+class Columns:
+    """Raises `InputError`, with a line for each problem, if the names cannot be trusted."""
+
+    def __init__(self, names: Sequence[str], dialect: Dialect) -> None:
+        if sum(map(bool, names)) > MAX_COLUMNS:
+            raise InputError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
+        self.names = list(names)
+        self.width = max((at + 1 for at, name in enumerate(names) if name), default=0)
+        self.column_at: dict[int, str] = {}
+        if problems := list(self._assign(dialect)):
+            raise InputError("\n".join(problems[:_MAX_PROBLEMS]))
+        self._translates = not _REPLACED.keys().isdisjoint(self.column_at.values())
+        self._places = [(at, column, column in NUMBER_COLUMNS) for at, column in self.column_at.items()]
+
+    def _assign(self, dialect: Dialect) -> Iterator[str]:
+        for at, name in enumerate(self.names):
+            column = known_column(name) or dialect.columns.get(squeezed(name))
+            if column in self.column_at.values():
+                yield f"column {column!r} is given twice, the second time as {name!r}"
+            elif column:
+                self.column_at[at] = column
+            elif squeezed(name) not in dialect.ignored and (advice := advice_on(name)):
+                yield f"column {name!r} is unknown and may change what the shapes mean: {advice}"
+        for at, column in self.column_at.items():
+            for ours in _REPLACED.get(column, ()):
+                if ours in self.column_at.values():
+                    yield f"column {self.names[at]!r} may contradict {ours!r}; say it all in {ours!r}"
+
+    def notices(self) -> Iterator[Notice]:
+        named = enumerate(self.names[: self.width])
+        if ignored := [
+            repr(n) if n else f"{at + 1} (unnamed)" for at, n in named if at not in self.column_at
+        ]:
+            yield Notice(f"ignored column{'s' if len(ignored) > 1 else ''} {', '.join(ignored)}")
+        for at in self.column_at:
+            if reading := _READINGS.get(squeezed(self.names[at])):
+                yield Notice(reading)
+
+    def values(self, cells: Sequence[str], decimal_comma: bool) -> dict[str, Any]:
+        values: dict[str, Any] = {}
+        for at, column, is_number in self._places:
+            cell = cells[at]
+            if is_number and cell.isdigit() and cell.isascii() and len(cell) < 20:
+                values[column] = int(cell)
+            elif cell or column in SIZE_COLUMNS:
+                values[column] = (_value if len(cell) > 64 else _short_value)(column, cell, decimal_comma)
+        if self._translates:
+            _translate(values, decimal_comma)
+        return values
+
+
+def _value(column: str, cell: str, decimal_comma: bool) -> object:
+    if not cell:
+        raise InputError(f"{column} is blank")
+    if column in ("group_size", "chain") and cell.lower() == "none":
+        return None
+    if column in SWITCHES or column == SCALE:
+        if cell.lower() not in _TRUTH:
+            raise InputError(f"{column} must be true or false, yes or no, or 1 or 0, not {cell!r}")
+        return _TRUTH[cell.lower()]
+    if column in FORMULA_COLUMNS and ":" in cell:
+        raise InputError(f"a list cannot name code, as {cell!r} does; give it with {flag_text(column)}")
+    if column in NUMBER_COLUMNS:
+        return parse_whole(column, cell, decimal_comma=decimal_comma)
+    return cell
+
+
+_short_value = functools.lru_cache(maxsize=1024)(_value)
+
+
+def _translate(values: dict[str, Any], decimal_comma: bool) -> None:
+    if (letters := values.pop(LAYOUT, None)) is not None:
+        if letters.lower() not in _NVFUSER_LAYOUTS:
+            raise InputError(
+                f"layout must be nvFuser's TT, TN, NT or NN, not {letters!r}; "
+                "otherwise give 'a_layout' (mk or km) and 'b_layout' (kn or nk)"
+            )
+        values["a_layout"], values["b_layout"] = _NVFUSER_LAYOUTS[letters.lower()]
+    if BIAS in values or SCALE in values:
+        has_bias = _has_bias(values.pop(BIAS, "no"), values["n"], decimal_comma)
+        values["epilogue"] = "+".join(["scale"] * values.pop(SCALE, False) + ["bias"] * has_bias)
+
+
+def _has_bias(cell: str, n: int, decimal_comma: bool) -> bool:
+    """aiter writes a flag, and tritonbench the vector's length."""
+    if cell.lower() in (*_TRUTH, "none"):
+        return _TRUTH.get(cell.lower(), False)
+    if not cell[0].isdigit() or (length := parse_whole(BIAS, cell, decimal_comma=decimal_comma)) not in (
+        0,
+        n,
+    ):
+        raise InputError(f"bias must be true, false, blank, or a length that equals N ({n}), not {cell!r}")
+    return length > 0

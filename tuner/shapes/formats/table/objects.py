@@ -1,0 +1,112 @@
+"""Read a table that is JSON or JSON Lines, with an object to each row."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.shapes.document import Document, decode, tally
+from tuner.shapes.formats.table.columns import Columns
+from tuner.shapes.formats.table.dialects import Dialect
+from tuner.shapes.formats.table.names import SIZE_COLUMNS, advice_on, known_column
+from tuner.shapes.formats.table.records import is_comment
+from tuner.shapes.json_values import json_items, json_start, parse_json
+from tuner.shapes.rows import BadRow, Item, Notice, Row
+
+_MAX_HEADERS_KEPT = 256
+_EXPECTED = 'a row is an object such as {"m": 16, "n": 4096, "k": 4096}'
+_WRAPPER = re.compile(r'\A\{(?:(?!"[kK]")[^][{}])*+(?=\[\s*\{)')  # up to the list in {"shapes": [...]}
+
+
+def is_json_lines(head: Sequence[str]) -> bool:
+    """A file of one line is left to the JSON reader, which allows it to be longer."""
+    first, _, rest = json_start(head).partition("\n")
+    return first.startswith("{") and first.rstrip().endswith("}") and json_start([rest]).startswith("{")
+
+
+def first_objects(head: Sequence[str]) -> list[dict[str, Any]]:
+    """Those that are whole within the head."""
+    text = _WRAPPER.sub("", json_start(head))
+    found: list[dict[str, Any]] = []
+    try:
+        for _, value in json_items(decode("", text.encode(errors="replace"))):
+            if not isinstance(value, dict) or len(found) == len(head) + 100:
+                break
+            found.append(value)
+    except InputError:
+        pass  # The head may end anywhere, and the reader reports real faults.
+    return found
+
+
+def read_json_lines(document: Document, dialect: Dialect) -> Iterator[Item]:
+    reader = _Objects(dialect)
+    for line, text, times in tally(document.lines()):
+        if text.strip() and not is_comment(text):
+            try:
+                yield from reader.items(line, parse_json(text.rstrip().removesuffix(",")), times)
+            except InputError as error:
+                yield BadRow(line, str(error))
+
+
+def read_json_rows(document: Document, dialect: Dialect) -> Iterator[Item]:
+    reader = _Objects(dialect)
+    for line, value in json_items(document):
+        yield from reader.items(line, value, 1)
+
+
+class _Objects:
+    def __init__(self, dialect: Dialect) -> None:
+        self._dialect = dialect
+        self._headers: dict[tuple[str, ...], Columns] = {}
+
+    def items(self, line: int, value: Any, times: int) -> Iterator[Item]:
+        if isinstance(value, dict) and tuple(value) not in self._headers and (key := _key_of_rows(value)):
+            yield from self._wrapped(line, value, key, times)
+        else:
+            yield from self._row(line, value, times)
+
+    def _wrapped(self, line: int, wrapper: Mapping[str, Any], key: str, times: int) -> Iterator[Item]:
+        for name in wrapper:
+            if name != key and (known_column(name) or advice_on(name)):
+                yield BadRow(line, f"{name!r} stands beside {key!r}; give it in each row, or as a flag")
+            elif name != key:
+                yield Notice(f"ignored {name!r} beside {key!r}")
+        for at, value in enumerate(wrapper[key]):
+            for item in self._row(line, value, times):
+                yield BadRow(line, f"{key}[{at}]: {item.cause}") if isinstance(item, BadRow) else item
+
+    def _row(self, line: int, value: Any, times: int) -> Iterator[Item]:
+        try:
+            if not isinstance(value, dict):
+                raise InputError(f"{_EXPECTED}, not {value!r}")
+            if (columns := self._headers.get(tuple(value))) is None:
+                columns = self._header(tuple(value))
+                yield from columns.notices()
+            cells = list(value.values())
+            for at, column in columns.column_at.items():
+                cells[at] = str(cells[at]) if type(cells[at]) is int else _cell(column, cells[at])
+            yield Row(line, columns.values(cells, decimal_comma=False), times)
+        except InputError as error:
+            yield BadRow(line, str(error).replace("\n", "; "))
+
+    def _header(self, names: tuple[str, ...]) -> Columns:
+        if missing := [column for column in SIZE_COLUMNS if column not in map(known_column, names)]:
+            raise InputError(f"the object has no {' or '.join(map(repr, missing))}; {_EXPECTED}")
+        if len(self._headers) >= _MAX_HEADERS_KEPT:
+            self._headers.clear()
+        self._headers[names] = columns = Columns(names, self._dialect)
+        return columns
+
+
+def _key_of_rows(value: Mapping[str, Any]) -> str | None:
+    """The one list of objects in such as `{"shapes": [...]}`."""
+    keys = [key for key, each in value.items() if isinstance(each, list) and each and type(each[0]) is dict]
+    return keys[0] if len(keys) == 1 and "k" not in map(known_column, value) else None
+
+
+def _cell(column: str, value: object) -> str:
+    if isinstance(value, list | dict):
+        raise InputError(f"{column} must be one value, not {value!r}")
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
+        return str(int(value))
+    return "" if value is None else str(value).strip()

@@ -1,0 +1,45 @@
+"""Count the distinct shapes of lists."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuner.errors import InputError
+from tuner.shapes.limits import MAX_SHAPES
+from tuner.workload import Gemm
+from tuner.workload.gemm import MAX_COUNT, resized
+
+_TOO_MANY = f"more distinct shapes than the limit of {MAX_SHAPES:,}"
+
+
+class LimitError(InputError):
+    """Reading on would only repeat it."""
+
+
+class Merger:
+    """Lists have many sizes of few kinds, so a shape is kept as its sizes and the number of its kind."""
+
+    def __init__(self) -> None:
+        self._kinds: dict[Gemm, int] = {}
+        self._counts: dict[tuple[int, int, int, int, int], int] = {}
+
+    def kind_of(self, gemm: Gemm) -> int:
+        return self._kinds.setdefault(replace(gemm, m=1, n=1, k=1, batch=1), len(self._kinds))
+
+    def add(self, kind: int, m: int, n: int, k: int, batch: int, count: int) -> None:
+        key = kind, m, n, k, batch
+        self._counts[key] = total = self._counts.get(key, 0) + count
+        if total > MAX_COUNT:
+            raise LimitError(f"the counts of this shape add up to more than {MAX_COUNT}")
+        if len(self._counts) > MAX_SHAPES:
+            raise LimitError(f"there are {_TOO_MANY}")
+
+    def gemms(self) -> list[Gemm]:
+        kinds = list(self._kinds)
+        return [resized(kinds[key[0]], *key[1:], count) for key, count in self._counts.items()]
+
+
+def at_each_m(gemms: Sequence[Gemm], ranges: Sequence[range]) -> list[Gemm]:
+    if len(gemms) * sum(map(len, ranges)) > MAX_SHAPES:
+        raise InputError(f"--m makes {_TOO_MANY}")
+    sizes = [m for each in ranges for m in each]
+    return [resized(gemm, m, gemm.n, gemm.k, gemm.batch, gemm.count) for gemm in gemms for m in sizes]
