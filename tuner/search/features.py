@@ -1,5 +1,10 @@
-"""What the model sees of a schedule. It comes from the decisions and the card, with no lowering."""
+"""What the model sees of a schedule. It comes from the decisions and the card, with no lowering.
 
+Sizes are counted in tiles, bytes as shares of the card's memories and times as shares of the estimate, so
+that what one card taught means something on another.
+"""
+
+import functools
 import math
 from typing import NamedTuple
 
@@ -7,7 +12,8 @@ from tuner.hardware import Gpu
 from tuner.measure.floor import floor_us, math_floor_us
 from tuner.plan import Schedule
 from tuner.rules.families import FAMILIES, family_of
-from tuner.search.estimate import estimate
+from tuner.rules.family import Footprint
+from tuner.search.estimate import LAUNCH_US, Estimate, estimate
 from tuner.workload import DTYPE_BITS, Gemm, byte_width
 
 # Decisions that the footprint does not show. A family without one has a missing value.
@@ -29,7 +35,9 @@ _OWN_DECISIONS = (
     "early_steps",
     "warps_m",
     "warps_n",
+    "small_instruction",
 )
+_LINE_BYTES = 128
 
 
 class Features(NamedTuple):
@@ -41,32 +49,55 @@ class Features(NamedTuple):
 def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Features:
     shape = family_of(schedule).footprint(gemm, schedule, gpu)
     parts = estimate(gemm, shape, gpu)
-    time_us, floor, decisions = parts.time_us, floor_us(gemm, gpu), schedule.as_dict()
-    workload = (
-        gemm.m,
-        gemm.n,
-        gemm.k,
-        byte_width(gemm.dtype),
-        byte_width(gemm.out_dtype),
-        gemm.b_layout == "nk",
-        gemm.a_layout == "mk",
-        gemm.batch,
-        DTYPE_BITS[gemm.b_dtype],
-        len(gemm.formula().nodes),
-    )
+    time_us, decisions = parts.time_us, schedule.as_dict()
+    floor, workload = _of_workload(gemm, gpu)
     values = (
         *workload,
-        floor,
-        math_floor_us(gemm, gpu) / floor,
         list(FAMILIES).index(schedule.rule),
-        *vars(shape).values(),
         *(decisions.get(name, math.nan) for name in _OWN_DECISIONS),
-        shape.tile_m * shape.tile_n,
-        shape.stages * shape.tile_k * byte_width(gemm.dtype),
-        shape.stages / parts.steps,
-        shape.group_m * shape.tile_m * shape.cluster_m,
+        *_of_footprint(gemm, shape, parts, gpu).values(),
         *(value / time_us if name.endswith("_us") else value for name, value in parts._asdict().items()),
         time_us / floor,
     )
     tile = shape.tile_m, shape.tile_n, shape.split_k, shape.cluster_k, decisions.get("ping_pong")
     return Features(time_us, values, (schedule.rule, *tile))
+
+
+@functools.lru_cache(maxsize=1024)
+def _of_workload(gemm: Gemm, gpu: Gpu) -> tuple[float, tuple[float, ...]]:
+    """Its floor, and its features."""
+    floor = floor_us(gemm, gpu)
+    return floor, (
+        floor / LAUNCH_US,
+        math_floor_us(gemm, gpu) / floor,
+        gemm.a_bytes / gpu.l2_bytes,
+        gemm.b_bytes / gpu.l2_bytes,
+        gemm.c_bytes / gpu.l2_bytes,
+        byte_width(gemm.dtype),
+        byte_width(gemm.out_dtype),
+        DTYPE_BITS[gemm.b_dtype],
+        gemm.b_layout == "nk",
+        gemm.a_layout == "mk",
+        gemm.batch > 1,
+        gemm.constant_b,
+        gemm.promotes,
+        len(gemm.formula().nodes),
+    )
+
+
+def _of_footprint(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> dict[str, float]:
+    limits, step_bytes = gpu.architecture, shape.tile_k * byte_width(gemm.dtype)
+    return vars(shape) | {
+        "tile_k": step_bytes,
+        "threads": shape.threads / limits.threads,
+        "shared_bytes": shape.shared_bytes / limits.block_shared_bytes,
+        "repacked_bytes": shape.repacked_bytes / gemm.bytes_moved,
+        "tile_rows": gemm.m / shape.tile_m,
+        "tile_columns": gemm.width / shape.tile_n,
+        "accumulators": shape.tile_m * shape.tile_n / limits.registers,
+        "ring_bytes": shape.stages * step_bytes,
+        "ring_share": shape.stages / parts.steps,
+        "band_rows": shape.group_m * shape.tile_m * shape.cluster_m,
+        "cluster": shape.cluster_m * shape.cluster_n * shape.cluster_k,
+        "output_alignment": math.gcd(shape.tile_n * byte_width(gemm.out_dtype), _LINE_BYTES),
+    }

@@ -1,7 +1,7 @@
 """The cost model: XGBoost with a ranking objective, on top of the analytic estimate.
 
-A score starts as the estimate. One set of trees adds what other workloads taught; a second, which is cheap
-to refit after every few measurements, adds what this workload teaches.
+A score starts as the estimate. The shipped trees add what the project's own trials taught, a second set what
+the user's other workloads did, and a third, which is cheap to refit, what this workload teaches.
 """
 
 from collections.abc import Sequence
@@ -17,6 +17,10 @@ SCORE_PER_LOG_TIME = 10.0
 TIE_LOG_TIME = 0.01  # times this close are noise, and teach nothing
 MIN_SAMPLES = 4
 HISTORY_TREES, OWN_TREES = 100, 30
+HISTORY_TREES_AFTER_PRIOR = 40
+# A search chose the prior's trials, so they hold little that is bad. It may only reorder what the estimate
+# puts close together.
+LARGEST_CORRECTION = 0.3 * SCORE_PER_LOG_TIME
 _PARAMETERS = {
     "objective": "rank:pairwise",
     "lambdarank_pair_method": "mean",
@@ -37,12 +41,23 @@ class Sample(NamedTuple):
     time_us: float
 
 
+class Prior(NamedTuple):
+    """Trees that were fitted beforehand, and the share of their correction that counts."""
+
+    trees: xgboost.Booster
+    weight: float
+
+    def corrections(self, matrix: np.ndarray) -> np.ndarray:
+        margins = self.trees.inplace_predict(matrix, base_margin=np.zeros(len(matrix)), predict_type="margin")
+        return self.weight * np.clip(margins, -LARGEST_CORRECTION, LARGEST_CORRECTION)
+
+
 class CostModel:
-    def __init__(self, history: Sequence[Sequence[Sample]], seed: int) -> None:
+    def __init__(self, history: Sequence[Sequence[Sample]], seed: int, prior: Prior | None = None) -> None:
         """`history` holds the measurements of other workloads, a sequence for each."""
-        self._seed = seed % 2**31
+        self._seed, self._prior = seed % 2**31, prior
         self._boosters: list[xgboost.Booster] = []
-        self._fit(history, HISTORY_TREES, depth=5)
+        self._fit(history, HISTORY_TREES if prior is None else HISTORY_TREES_AFTER_PRIOR, depth=5)
         self._history_boosters = len(self._boosters)
 
     def refit(self, samples: Sequence[Sample]) -> None:
@@ -52,28 +67,32 @@ class CostModel:
 
     def scores(self, features: Sequence[Features]) -> np.ndarray:
         """Higher is faster."""
+        return self._scores(features, _matrix(features))
+
+    def next_trees(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> xgboost.Booster:
+        """Trees that correct its scores, from the order within each group."""
+        features = [sample.features for group in groups for sample in group]
+        matrix = _matrix(features)
+        data = xgboost.DMatrix(
+            matrix,
+            label=np.concatenate([_relevance(group) for group in groups]),
+            group=[len(group) for group in groups],
+            base_margin=self._scores(features, matrix),
+            nthread=1,
+        )
+        return xgboost.train({**_PARAMETERS, "max_depth": depth, "seed": self._seed}, data, trees)
+
+    def _scores(self, features: Sequence[Features], matrix: np.ndarray) -> np.ndarray:
         scores = -SCORE_PER_LOG_TIME * np.log([each.estimate_us for each in features])
-        if self._boosters:
-            matrix = _matrix(features)
-            for booster in self._boosters:
-                scores = booster.inplace_predict(matrix, base_margin=scores, predict_type="margin")
+        if self._prior is not None:
+            scores += self._prior.corrections(matrix)
+        for booster in self._boosters:
+            scores = booster.inplace_predict(matrix, base_margin=scores, predict_type="margin")
         return scores
 
     def _fit(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> None:
-        groups = [group for group in groups if len(group) >= MIN_SAMPLES]
-        if not groups:
-            return
-        features = [sample.features for group in groups for sample in group]
-        data = xgboost.DMatrix(
-            _matrix(features),
-            label=np.concatenate([_relevance(group) for group in groups]),
-            group=[len(group) for group in groups],
-            base_margin=self.scores(features),
-            nthread=1,
-        )
-        self._boosters.append(
-            xgboost.train({**_PARAMETERS, "max_depth": depth, "seed": self._seed}, data, trees)
-        )
+        if groups := [group for group in groups if len(group) >= MIN_SAMPLES]:
+            self._boosters.append(self.next_trees(groups, trees, depth))
 
 
 def _matrix(features: Sequence[Features]) -> np.ndarray:

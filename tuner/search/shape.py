@@ -10,8 +10,9 @@ from tuner.search.evolution import Evolution
 from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer
 from tuner.search.final import hold_final, race_seconds
 from tuner.search.ledger import Ledger
-from tuner.search.model import CostModel
+from tuner.search.model import CostModel, Prior
 from tuner.search.safe import SafeKernel
+from tuner.search.shipped import prior_for_predicting, prior_for_searching
 from tuner.search.space import Space
 
 FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
@@ -34,7 +35,7 @@ class ShapeSearch:
 
         safe, explorer = SafeKernel(ledger, self._jobs), Explorer(ledger, self._jobs, trials)
         if explorer.wanted:
-            explorer.run(self._evolution(), must_stop, progressed)
+            explorer.run(self._evolution(prior_for_searching(ledger.gpu)), must_stop, progressed)
         hold_final(ledger, self._jobs, explorer.kernels, race_s, budget)
         record = ledger.best_record(Status.MEASURED)
         if record is not None and not budget.interrupted:
@@ -47,7 +48,7 @@ class ShapeSearch:
         standing = ledger.best_record(Status.MEASURED) or ledger.best_record(Status.PREDICTED)
         if (standing is not None and standing.status is Status.MEASURED) or not self._budget.run_left_s:
             return standing
-        for schedule in self._evolution().ranking()[:MIN_UNBUILT_LIMIT]:
+        for schedule in self._evolution(prior_for_predicting(ledger.gpu)).ranking()[:MIN_UNBUILT_LIMIT]:
             if standing is not None and standing.schedule == schedule and ledger.is_current(standing):
                 break
             kernel = self._jobs.build(ledger.gemm, schedule).result()
@@ -60,6 +61,6 @@ class ShapeSearch:
             return record
         return standing
 
-    def _evolution(self) -> Evolution:
-        model = CostModel(self._ledger.history(), self._seed)
+    def _evolution(self, prior: Prior | None) -> Evolution:
+        model = CostModel(self._ledger.history(), self._seed, prior)
         return Evolution(self._space, model, Random(f"{self._seed} {self._ledger.gemm.key}"))

@@ -1,0 +1,100 @@
+"""Trains and evaluates the cost model, from files."""
+
+import importlib.util
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tuner.api.defaults import DEFAULT_TRIALS
+from tuner.errors import InputError
+from tuner.search import evaluation, shipped, training
+from tuner.search.pools import Pool, Pools, read_pools, trials_by_card
+
+COUNTS = (1, 16, DEFAULT_TRIALS)  # of measurements
+LOGS = Path("logs")
+_PLOT_SUFFIXES = (".png", ".svg", ".pdf")
+
+Note = Callable[[str], None]
+
+
+def rebuild(sources: Sequence[Path], path: Path, note: Note) -> shipped.Notes:
+    if path.suffix != ".ubj":
+        raise InputError(f"a model's file ends in .ubj, and {path} does not")
+    trained = training.train(_read(sources or _logs("trials"), note).searched)
+    staging = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        staging.write_bytes(trained.to_bytes())
+        staging.replace(path)
+    except OSError as error:
+        if staging.exists():
+            staging.unlink()
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    return trained.notes
+
+
+def evaluate(sources: Sequence[Path], note: Note) -> list[evaluation.Verdict]:
+    """On stored pools if the sources hold any, and else on their trials."""
+    pools = _read(sources or _logs("pools", "trials"), note)
+    if pools.stored:
+        return _on_stored(pools.stored, note)
+    verdicts = list(evaluation.judge_in_folds(pools.searched, COUNTS))
+    judged = [verdict.pool for verdict in verdicts]
+    note(
+        f"{_described(judged)}. Each is ranked by a model that was trained without its (N, K).\n"
+        "These are no stored pools: each is only what a search chose to measure. It holds few bad schedules "
+        "and may lack the best, which flatters every method, and random order most."
+    )
+    if whole := sum(len(pool.times_us) <= COUNTS[-1] for pool in judged):
+        note(f"{COUNTS[-1]} measurements cover the whole of {whole} of them, where any order reaches 100%.")
+    return verdicts
+
+
+def check_plot(path: Path) -> None:
+    """Before an evaluation, which would otherwise be in vain."""
+    if importlib.util.find_spec("matplotlib") is None:
+        raise InputError("a plot needs matplotlib; in a clone of tuner, run: pip install '.[report]'")
+    if path.suffix.lower() not in _PLOT_SUFFIXES:
+        raise InputError(f"a plot's file ends in one of {', '.join(_PLOT_SUFFIXES)}, and {path} does not")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def save_plot(verdicts: Sequence[evaluation.Verdict], path: Path) -> None:
+    from tuner.report.present.prediction import prediction_plot
+
+    try:
+        prediction_plot(verdicts).savefig(path)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+
+
+def _on_stored(pools: Sequence[Pool], note: Note) -> list[evaluation.Verdict]:
+    trained = shipped.load(shipped.PATH)
+    unseen = [pool for pool in pools if not trained.has_seen(pool.gemm)]
+    if not unseen:
+        raise InputError("the shipped model was trained on the (N, K) of every one of these pools")
+    if seen := len(pools) - len(unseen):
+        note(f"pools left out, since the shipped model was trained on their (N, K): {seen}")
+    note(f"{_described(unseen)}. These are stored pools, ranked by the shipped model.")
+    return list(evaluation.judge_stored(unseen, trained, COUNTS))
+
+
+def _described(pools: Sequence[Pool]) -> str:
+    pairs = {(pool.gemm.n, pool.gemm.k) for pool in pools}
+    schedules, cards = sum(len(pool.times_us) for pool in pools), ", ".join(trials_by_card(pools))
+    return f"{len(pools)} pools over {len(pairs)} (N, K), with {schedules:,} schedules timed on {cards}"
+
+
+def _read(paths: Sequence[Path], note: Note) -> Pools:
+    pools = read_pools(paths)
+    if pools.outdated:
+        note(f"trials and pools left out for their version of a rule or the stopwatch: {pools.outdated}")
+    return pools
+
+
+def _logs(*kinds: str) -> list[Path]:
+    """The project's own, of the first kind that it has."""
+    for kind in kinds:
+        if paths := sorted(LOGS.glob(f"*-{kind}.jsonl*")):
+            return paths
+    raise InputError(f"there is no {LOGS}/*-trials.jsonl.xz here; name a database or files of trials")

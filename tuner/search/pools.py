@@ -1,0 +1,158 @@
+"""Pools: the schedules of one workload that were timed in one way on one card, from files of trials."""
+
+import gzip
+import json
+import lzma
+import math
+import statistics
+import zlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tuner.database import Database
+from tuner.database.jsonl import json_lines
+from tuner.errors import InputError
+from tuner.hardware import Gpu
+from tuner.measure import stopwatch
+from tuner.plan import Schedule
+from tuner.rules.families import FAMILIES, family_of
+from tuner.search.features import features_of
+from tuner.search.model import Sample
+from tuner.workload import Gemm
+
+POOL_VERSION = 1  # of a line whose kind is `pool`
+# Each family's earlier stopwatches that order its kernels as today's does. The third only began to clear the
+# L2 of what evict-first loads live on, and mma has no such loads.
+_LIKE_STOPWATCHES = {3: {("mma", 2)}}
+_SQLITE_MAGIC = b"SQLite format 3"
+_DECOMPRESSORS: dict[bytes, Any] = {b"\xfd7zXZ": lzma.decompress, b"\x1f\x8b": gzip.decompress}
+
+
+@dataclass
+class Pool:
+    gemm: Gemm
+    gpu: Gpu
+    times_us: dict[Schedule, float] = field(default_factory=dict)
+    winners: dict[int, Schedule] = field(default_factory=dict)  # of real searches, by their trials
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        return [Sample(features_of(self.gemm, each, self.gpu), time) for each, time in self.times_us.items()]
+
+
+@dataclass
+class Pools:
+    searched: list[Pool]  # what searches chose to measure, and what was collected for training
+    stored: list[Pool]  # built for evaluation, and never trained on
+    outdated: int  # trials and stored pools of other versions, which were left out
+
+
+def read_pools(paths: Sequence[Path]) -> Pools:
+    """From databases and JSON Lines, plain or compressed. A schedule's last trial stands."""
+    reader = _Reader()
+    for path in paths:
+        for number, line in enumerate(_lines(path), 1):
+            try:
+                if line.strip():
+                    reader.add(json.loads(line))
+            except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError) as error:
+                cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+                raise InputError(f"{path}, line {number}: not a trial or a pool: {cause}") from error
+    searched = [pool for pool in reader.searched.values() if pool.times_us]
+    return Pools(searched, list(reader.stored.values()), reader.outdated)
+
+
+def trials_by_card(pools: Sequence[Pool]) -> dict[str, dict[str, int]]:
+    """Then by rule family."""
+    counts: dict[str, Counter[str]] = {}
+    for pool in pools:
+        counts.setdefault(pool.gpu.name, Counter()).update(schedule.rule for schedule in pool.times_us)
+    return {card: dict(sorted(counts[card].items())) for card in sorted(counts)}
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self.searched: dict[tuple[object, ...], Pool] = {}
+        self.stored: dict[tuple[Gemm, Gpu], Pool] = {}
+        self.outdated = 0
+
+    def add(self, row: dict[str, Any]) -> None:
+        if row["kind"] == "trial":
+            self._add_trial(row)
+        elif row["kind"] == "pool":
+            self._add_pool(row)
+
+    def _add_trial(self, row: dict[str, Any]) -> None:
+        environment = row["environment"]
+        if not _is_comparable(row["schedule"]["rule"], environment):
+            self.outdated += 1
+            return
+        # Only times within a pool are ever compared, so tools and stopwatches never mix.
+        tools = (environment[name] for name in ("toolchain", "stopwatch", "driver"))
+        key = (str(row["workload"]), str(row["gpu"]), *tools)
+        if key not in self.searched:
+            self.searched[key] = _empty_pool(row)
+        times_us, schedule = self.searched[key].times_us, _schedule(row["schedule"])
+        if row["time_us"] is not None:
+            times_us[schedule] = _time_us(row["time_us"])
+        elif row["outcome"] != "aborted":  # a final can overturn the first trial
+            times_us.pop(schedule, None)
+
+    def _add_pool(self, row: dict[str, Any]) -> None:
+        if row["version"] != POOL_VERSION:
+            raise ValueError(f"its version is {row['version']}, and this release reads {POOL_VERSION}")
+        if not all(_is_comparable(rule, each) for rule, each in row["environments"].items()):
+            self.outdated += 1
+            return
+        pool, entries = _empty_pool(row), {_schedule(each["schedule"]): each for each in row["entries"]}
+        pool.times_us = {schedule: _time_us(each["time_us"]) for schedule, each in entries.items()}
+        finals = {s: _time_us(each["final_us"]) for s, each in entries.items() if "final_us" in each}
+        # A final may be sustained, and so slower throughout. It orders its finalists, on the others' scale.
+        scale = statistics.median(pool.times_us[each] / time_us for each, time_us in finals.items())
+        pool.times_us |= {each: scale * time_us for each, time_us in finals.items()}
+        pool.winners = {int(trials): s for s, each in entries.items() for trials in each.get("won", ())}
+        self.stored[pool.gemm, pool.gpu] = pool
+
+
+def _is_comparable(rule: str, environment: dict[str, Any]) -> bool:
+    timed_by = environment["stopwatch"]
+    is_alike = timed_by == stopwatch.VERSION or (rule, timed_by) in _LIKE_STOPWATCHES.get(
+        stopwatch.VERSION, ()
+    )
+    return is_alike and rule in FAMILIES and environment["generator"] == FAMILIES[rule].version
+
+
+def _empty_pool(row: dict[str, Any]) -> Pool:
+    return Pool(Gemm(**row["workload"]), Gpu(**row["gpu"]))
+
+
+def _schedule(data: dict[str, Any]) -> Schedule:
+    schedule = Schedule.from_json(data)
+    return family_of(schedule).completed(schedule)
+
+
+def _time_us(value: float) -> float:
+    if not 0 < value < math.inf:
+        raise ValueError(f"a time must be a positive number, not {value}")
+    return value
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_SQLITE_MAGIC))
+            data = b"" if start == _SQLITE_MAGIC else start + file.read()
+        for magic, decompress in _DECOMPRESSORS.items():
+            data = decompress(data) if data.startswith(magic) else data
+        text = data.decode("utf-8-sig")
+    except (OSError, EOFError, ValueError, lzma.LZMAError, zlib.error) as error:
+        raise InputError(f"cannot read trials from {path}: {error}") from error
+    if start == _SQLITE_MAGIC:
+        with Database(path) as database:
+            yield from json_lines(database)
+    else:
+        yield from text.split("\n")

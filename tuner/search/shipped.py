@@ -1,0 +1,112 @@
+"""The trees that ship in the package, what they have seen, and how far a card trusts them."""
+
+import functools
+import hashlib
+import json
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import xgboost
+
+from tuner.errors import InputError
+from tuner.hardware import TARGETS, Gpu
+from tuner.plan import Schedule
+from tuner.rules.families import family_of
+from tuner.search.features import features_of
+from tuner.search.model import Prior
+from tuner.workload import Gemm
+
+PATH = Path(__file__).with_name("model.ubj")
+VERSION = 1  # of the notes that are stored with the trees
+SEEN_WEIGHT, UNSEEN_WEIGHT = 0.8, 0.4  # by whether the trees have seen the card's architecture
+_ATTRIBUTE = "tuner"
+
+_TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 4}
+_WARPS = {"warps_m": 2, "warps_n": 4, "warp_m": 32, "warp_n": 16, "k_steps": 4, "stages": 3}
+_PROBED_WORKLOADS = (
+    Gemm(9000, 7168, 5120, "bfloat16", b_layout="nk", constant_b=True),
+    Gemm(200, 328, 4104, batch=3, epilogue="bias+gelu"),
+    Gemm(24, 2048, 16384, "int8", b_layout="nk"),
+)
+_PROBED_SCHEDULES = (
+    ("h200", Schedule.of("wgmma", _TILE | {"consumers": 2, "cluster_m": 2, "dependent_launch": 1})),
+    ("h200", Schedule.of("wgmma", _TILE | {"swap": 1, "cluster_k": 2, "split_k": 3, "load_a": 2})),
+    ("h100", Schedule.of("wgmma", _TILE | {"consumers": 2, "ping_pong": 1, "stream_k": 1, "store": 1})),
+    ("a100", Schedule.of("mma", _WARPS | {"split_k": 2})),
+)
+
+
+class Notes(NamedTuple):
+    """What a set of trees was fitted to."""
+
+    features: str  # `features_digest` at the time
+    trials: dict[str, dict[str, int]]  # by card, then by rule family
+    architectures: list[str]
+    workloads: int
+    pairs: list[list[int]]  # every (N, K)
+    version: int = VERSION
+
+
+class Trained(NamedTuple):
+    trees: xgboost.Booster
+    notes: Notes
+
+    def prior(self, gpu: Gpu) -> Prior:
+        return Prior(self.trees, SEEN_WEIGHT if gpu.arch in self.notes.architectures else UNSEEN_WEIGHT)
+
+    def has_seen(self, gemm: Gemm) -> bool:
+        """Any workload of this (N, K)."""
+        return [gemm.n, gemm.k] in self.notes.pairs
+
+    def to_bytes(self) -> bytes:
+        self.trees.set_attr(**{_ATTRIBUTE: json.dumps(self.notes._asdict())})
+        return bytes(self.trees.save_raw("ubj"))
+
+
+def features_digest() -> str:
+    """Of the features' values on fixed schedules, so that a new meaning shows as well as a new column."""
+    probes = [
+        features_of(gemm, family_of(schedule).completed(schedule), TARGETS[target])
+        for gemm in _PROBED_WORKLOADS
+        for target, schedule in _PROBED_SCHEDULES
+    ]
+    text = " ".join(f"{value:.5g}" for each in probes for value in (each.estimate_us, *each.values))
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def load(path: Path) -> Trained:
+    """Refuses trees whose features are not today's."""
+    remedy = "`tuner model train` rebuilds it"
+    try:
+        if not (data := path.read_bytes()):  # XGBoost aborts the process on an empty buffer
+            raise ValueError("it is empty")
+        trees = xgboost.Booster({"nthread": 1}, model_file=bytearray(data))
+        notes = Notes(**json.loads(trees.attr(_ATTRIBUTE)))
+    except (OSError, ValueError, TypeError) as error:
+        cause = str(error).partition("\n")[0]
+        raise InputError(f"cannot read the cost model {path} ({cause}); {remedy}") from error
+    if (notes.version, notes.features) != (VERSION, features_digest()):
+        raise InputError(f"the cost model {path} was trained on other features than today's; {remedy}")
+    return Trained(trees, notes)
+
+
+def prior_for_predicting(gpu: Gpu) -> Prior | None:
+    trained = _shipped()
+    return None if trained is None else trained.prior(gpu)
+
+
+def prior_for_searching(gpu: Gpu) -> Prior | None:
+    """Only where trials have shown that the trees help. Elsewhere a search has better: its own timings."""
+    trained = _shipped()
+    return trained.prior(gpu) if trained is not None and gpu.arch in trained.notes.architectures else None
+
+
+@functools.cache
+def _shipped() -> Trained | None:
+    """Tuning goes on without it, since that is how the trials for a new one are made."""
+    try:
+        return load(PATH)
+    except InputError as error:
+        warnings.warn(f"{error}. Ranking starts from the analytic estimate alone", stacklevel=1)
+        return None

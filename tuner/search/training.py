@@ -1,0 +1,28 @@
+"""Fits the trees that ship."""
+
+from collections.abc import Sequence
+
+from tuner.errors import InputError
+from tuner.search.model import MIN_SAMPLES, CostModel
+from tuner.search.pools import Pool, trials_by_card
+from tuner.search.shipped import Notes, Trained, features_digest
+
+TREES, DEPTH = 100, 5  # which keep the file under 300 KB
+
+
+def train(pools: Sequence[Pool]) -> Trained:
+    """The same pools give the same bytes, in whatever order they come, under one release of XGBoost."""
+    pools = sorted(
+        (pool for pool in pools if len(pool.times_us) >= MIN_SAMPLES),
+        key=lambda pool: (pool.gemm.key, pool.gpu.key, list(pool.times_us.values())),
+    )
+    if not pools:
+        raise InputError(f"no workload has {MIN_SAMPLES} timed trials of today's rules and stopwatch")
+    notes = Notes(
+        features=features_digest(),
+        trials=trials_by_card(pools),
+        architectures=sorted({pool.gpu.arch for pool in pools}),
+        workloads=len({pool.gemm for pool in pools}),
+        pairs=list(map(list, sorted({(pool.gemm.n, pool.gemm.k) for pool in pools}))),
+    )
+    return Trained(CostModel([], seed=0).next_trees([pool.samples for pool in pools], TREES, DEPTH), notes)
