@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import tuner
-from tuner.cli import db, export, report, shapes, show, tune
+from tuner.cli import db, export, model, report, shapes, show, tune
 from tuner.errors import DatabaseError, InputError, TunerError
 
 FAILED, BAD_INPUT = 1, 2
@@ -40,6 +40,7 @@ def main() -> None:
     app.command()(report.report)
     app.command()(export.export)
     app.add_typer(db.app, name="db")
+    app.add_typer(model.app, name="model")
     _run(app, "tuner")
 
 
