@@ -1,0 +1,77 @@
+"""Collects trials that train the cost model: each wgmma kernel is compiled once and timed on many workloads.
+
+    python -m tests.benchmarks.collect_trials collected.jsonl --seconds 480
+    xz -9 < collected.jsonl > logs/h100-collected-trials.jsonl.xz && tuner model train
+
+Half of a workload's schedules are ones that the model favours, so that its mistakes are found. The others are
+random, so that it learns what is bad. The exit status is 1 while workloads are left.
+"""
+
+import argparse
+from random import Random
+
+from tests.benchmarks.bulk_timing import (
+    Log,
+    Shelf,
+    is_worth_timing,
+    note,
+    random_schedules,
+    run_on_the_card,
+    time_in_turn,
+)
+from tests.benchmarks.varied_workloads import is_held_out, varied_workloads
+from tuner.rules.families import FAMILIES, unsupported
+from tuner.search.evolution import Evolution
+from tuner.search.model import CostModel
+from tuner.search.shipped import prior_for_predicting
+from tuner.search.space import Space
+
+WORKLOADS, SCHEDULES = 310, 100  # 30,000 pairs, with some to spare for kernels that spill
+# Of a workload's schedules, those that are new although the shelf has enough. Sixteen cores compile them in
+# half the time that the card takes over the workload.
+NEW_SHARE = 0.12
+AHEAD = 8  # workloads: enough to hide the compiling for a new kind, whose shelf is empty
+
+
+def chosen(space, shelf, done, count, random):
+    """Enough schedules to bring those that are `done` to `count`."""
+    gemm, wanted = space.gemm, count - len(done)
+    evolution = Evolution(space, CostModel([], 0, prior_for_predicting(space.gpu)), random)
+    for schedule in done:
+        evolution.take(schedule)
+    shared = [each for each in shelf.shared_with(gemm) if each not in done and is_worth_timing(space, each)]
+    reused = min(len(shared), wanted - round(NEW_SHARE * wanted))
+    picks = evolution.adopt(shared, reused // 2)
+    picks += random.sample([each for each in shared if evolution.is_open(each)], reused - len(picks))
+    picks += filter(
+        evolution.is_open, random_schedules(space, list(space.seeds()), random, (wanted - reused) // 2)
+    )
+    picks = list(dict.fromkeys(picks))
+    for schedule in picks:
+        evolution.take(schedule)
+    return picks + evolution.propose(wanted - len(picks))
+
+
+def collect(gemms, log, jobs, budget, count=SCHEDULES, seed=0):
+    """Returns how many workloads are left."""
+    left, shelf = [gemm for gemm in gemms if len(log.times_us[gemm]) < count], Shelf(jobs)
+    spaces = (Space(gemm, log.gpu, list(FAMILIES.values())) for gemm in left)
+    plans = (
+        (each.gemm, chosen(each, shelf, log.times_us[each.gemm], count, Random(f"{seed} {each.gemm.key}")))
+        for each in spaces
+    )
+    finished = 0
+    for finished, gemm in enumerate(time_in_turn(plans, shelf, jobs, log, budget, AHEAD), 1):
+        timed = sum(time_us is not None for times in log.times_us.values() for time_us in times.values())
+        note(f"{finished} of {len(left)} workloads, {timed} timed pairs: {gemm}")
+    return len(left) - finished
+
+
+def run(arguments, machine, jobs, budget):
+    gemms = varied_workloads(arguments.workloads, arguments.seed, lambda gemm: not is_held_out(gemm))
+    runnable = [gemm for gemm in gemms if not unsupported(gemm, machine.gpu, FAMILIES.values())]
+    return collect(runnable, Log(arguments.log, machine, "trial"), jobs, budget, seed=arguments.seed)
+
+
+if __name__ == "__main__":
+    run_on_the_card(argparse.ArgumentParser(description=__doc__.splitlines()[0]), WORKLOADS, run)

@@ -1,0 +1,120 @@
+import itertools
+import json
+from collections import Counter
+from concurrent.futures import Future
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from tests.benchmarks.build_pools import PoolBuilder, held_out_workloads
+from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, time_in_turn
+from tests.benchmarks.collect_trials import SCHEDULES, WORKLOADS, collect
+from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
+from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
+from tuner.api.model import evaluate
+from tuner.compiler.build import source_of
+from tuner.database import Failure, Outcome
+from tuner.errors import InputError
+from tuner.hardware import H100
+from tuner.rules.families import FAMILIES, unsupported
+from tuner.search.budget import Budget
+from tuner.search.evaluation import SEARCH
+from tuner.search.pools import read_pools
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+GEMMS = [Gemm(16, 1088, 320), Gemm(12, 1216, 384)]
+
+
+def stopping_after(count, budget, **hooks):
+    calls = itertools.count(1)
+    return FakeJobs(on_measure=lambda _: budget.interrupt() if next(calls) == count else None, **hooks)
+
+
+def test_the_workloads_are_many_runnable_and_apart():
+    training = varied_workloads(WORKLOADS, 0, lambda gemm: not is_held_out(gemm))
+    pairs = {(gemm.n, gemm.k) for gemm in training}
+    assert len(set(training)) >= 300 and len(set(training)) * SCHEDULES >= 30_000
+    assert len(set(map(kernel_class, training))) == len(KINDS)
+    held_out = held_out_workloads(40, 0)
+    assert len({(gemm.n, gemm.k) for gemm in held_out} - pairs) == 40
+    assert not any(unsupported(gemm, H100, FAMILIES.values()) for gemm in training + held_out)
+
+
+@pytest.mark.parametrize("kind", [1, 6, 7])
+def test_workloads_of_one_class_really_share_a_kernel(kind):
+    gemms = varied_workloads(2 * len(KINDS), 0, bool)[2 * kind : 2 * kind + 2]
+    first, second = (Space(gemm, H100, [FAMILIES["wgmma"]]) for gemm in gemms)
+    drawn = random_schedules(first, list(itertools.islice(first.seeds(), 50)), Random(0), 10)
+    schedule = next(filter(second.is_legal, drawn))
+    assert source_of(first.gemm, schedule, H100) == source_of(second.gemm, schedule, H100)
+
+
+def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
+    built, path = [], tmp_path / "trials.jsonl"
+    assert collect(GEMMS, Log(path, MACHINE, "trial"), FakeJobs(built.append), Budget(None), 24) == 0
+    pools = read_pools([path]).searched
+    assert [(pool.gemm, len(pool.times_us)) for pool in pools] == [(gemm, 24) for gemm in GEMMS]
+    assert all(us == made_up_us(pool.gemm, each) for pool in pools for each, us in pool.times_us.items())
+    assert len(built) <= 36
+    assert max(Counter(each for each in built if each.rule == "wgmma").values()) == 1
+
+
+def test_collecting_stops_with_its_budget_and_goes_on_past_a_torn_line(tmp_path):
+    path, budget = tmp_path / "trials.jsonl", Budget(None)
+    assert collect(GEMMS, Log(path, MACHINE, "trial"), stopping_after(5, budget), budget, 12) == 1
+    lines = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(lines[:7]) + lines[7][:40])
+    assert collect(GEMMS, Log(path, MACHINE, "trial"), jobs := FakeJobs(), Budget(None), 12) == 0
+    assert len(jobs.measured) == 24 - 7
+    assert [len(pool.times_us) for pool in read_pools([path]).searched] == [12, 12]
+    assert not Log(path, replace(MACHINE, driver="14.0"), "trial").times_us
+
+
+@pytest.mark.parametrize("content", [b"notes", b"m,n,k\n1,2,3\n", b"\xfd7zXZ\x00\x01"])
+def test_another_file_is_refused_and_left_whole(tmp_path, content):
+    (path := tmp_path / "other").write_bytes(content)
+    with pytest.raises(InputError, match="plain JSON Lines"):
+        Log(path, MACHINE, "trial")
+    assert path.read_bytes() == content
+
+
+def test_the_card_times_what_is_built_while_the_rest_and_the_next_workload_compile(tmp_path):
+    slow, ready, following = itertools.islice(Space(GEMMS[0], H100, [FAMILIES["mma"]]).seeds(), 3)
+    jobs, compiling = FakeJobs(), Future()
+
+    def build(gemm, schedule):
+        if schedule == following:
+            assert jobs.measured == [ready]
+            compiling.set_result(FakeJobs().build(gemm, slow).result())
+        return compiling if schedule == slow else FakeJobs().build(gemm, schedule)
+
+    jobs.build, log = build, Log(tmp_path / "log", MACHINE, "trial")
+    plans = zip(GEMMS, ([slow, ready], [following]), strict=True)
+    assert list(time_in_turn(plans, Shelf(jobs), jobs, log, Budget(60), ahead=1)) == GEMMS
+    assert jobs.measured == [ready, slow, following]
+
+
+def test_pools_resume_drop_a_wrong_finalist_and_are_evaluated(tmp_path):
+    path, budget, wrong = tmp_path / "pools.jsonl", Budget(None), []
+
+    def build(jobs, budget):
+        return PoolBuilder(Log(path, MACHINE, "pool_trial"), MACHINE, jobs, budget, 12, (1, 4)).build(GEMMS)
+
+    def spoil_the_first(schedule):
+        if not wrong:
+            wrong.append(schedule)
+            return Failure(Outcome.WRONG_RESULT, "planted")
+        return None
+
+    assert build(stopping_after(15, budget), budget) == 2
+    assert build(jobs := FakeJobs(on_final=spoil_the_first), Budget(None)) == 0
+    rows = list(map(json.loads, path.read_text().splitlines()))
+    timed = [(str(row["workload"]), str(row["schedule"])) for row in rows if row.get("time_us")]
+    assert len(timed) == len(set(timed)) and sum(row["kind"] == "pool_search" for row in rows) == 4
+    pools = read_pools([path])
+    assert not pools.searched and [pool.gemm for pool in pools.stored] == GEMMS
+    assert wrong[0] not in pools.stored[0].times_us and len(pools.stored[1].times_us) >= 22
+    assert set(pools.stored[1].winners.values()) <= set(jobs.finals[-1])
+    assert set(evaluate([path], print)[1].shares[SEARCH]) == {1, 4}

@@ -1,0 +1,63 @@
+"""Seeded workloads for training the cost model, and others, with no (N, K) in common, for evaluating it."""
+
+import math
+import zlib
+from random import Random
+
+from tuner.hardware import H100
+from tuner.measure.floor import floor_us
+from tuner.workload import Gemm
+
+LONGEST_FLOOR_US = 400  # a longer call would take a measurement past its usual 15 ms
+HELD_OUT_EVERY = 4
+# Each kind's columns, and the multiple and the remainder of its N and K. One kind shares wgmma kernels.
+KINDS = (
+    ({"dtype": "bfloat16", "b_layout": "nk"}, 64, 0),
+    ({"dtype": "float16"}, 8, 0),
+    ({"dtype": "int8", "b_layout": "nk"}, 128, 0),
+    ({"dtype": "bfloat16", "b_layout": "nk", "constant_b": True}, 128, 0),
+    ({"dtype": "float8_e4m3fn", "b_layout": "nk", "out_dtype": "bfloat16"}, 128, 0),
+    ({"dtype": "bfloat16", "b_layout": "nk", "epilogue": "bias+gelu_tanh"}, 64, 0),
+    ({"dtype": "float16", "batch": 2}, 32, 0),
+    ({"dtype": "float16"}, 2, 1),
+    ({"dtype": "bfloat16", "a_layout": "km", "out_dtype": "float32"}, 64, 0),
+    ({"dtype": "int8", "b_layout": "nk", "out_dtype": "bfloat16", "epilogue": "row_scale+col_scale"}, 128, 0),
+)
+# The ranges of M, N and K: decoding, middling, large, deep, and shallow.
+REGIMES = (
+    ((1, 128), (1024, 32768), (1024, 16384)),
+    ((128, 2048), (256, 8192), (256, 8192)),
+    ((2048, 8192), (2048, 8192), (1024, 8192)),
+    ((8, 512), (32, 1024), (4096, 65536)),
+    ((512, 32768), (64, 4096), (64, 512)),
+)
+
+
+def is_held_out(gemm):
+    """By (N, K) alone, so that no seed's training workloads meet another seed's pools."""
+    return zlib.crc32(f"{gemm.n} {gemm.k}".encode()) % HELD_OUT_EVERY == 0
+
+
+def varied_workloads(count, seed, is_wanted):
+    """Those of one kind come together. A larger count keeps the workloads of a smaller one."""
+    by_kind = [[] for _ in KINDS]
+    for number in range(count):
+        lap, kind = divmod(number, len(KINDS))
+        random, regime = Random(f"{seed} {number}"), REGIMES[(lap + kind) % len(REGIMES)]
+        while True:
+            gemm = _drawn(*KINDS[kind], regime, random)
+            if floor_us(gemm, H100) <= LONGEST_FLOOR_US and is_wanted(gemm) and gemm not in by_kind[kind]:
+                break
+        by_kind[kind].append(gemm)
+    return [gemm for gemms in by_kind for gemm in gemms]
+
+
+def _drawn(columns, multiple, remainder, regime, random):
+    def size(low, high):
+        return round(math.exp(random.uniform(math.log(low), math.log(high))))
+
+    m, n, k = (size(*limits) for limits in regime)
+    n, k = (math.ceil(each / multiple) * multiple + remainder for each in (n, k))
+    if columns.get("a_layout") == "km" or random.random() < 0.5:
+        m = math.ceil(m / 8) * 8
+    return Gemm(m, n, k, **columns | ({"batch": size(2, 128)} if "batch" in columns else {}))
