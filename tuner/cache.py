@@ -41,7 +41,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[str]:
             folder = tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX)
             with suppress(OSError):  # a file system without locks is never cleared
                 owner.enter_context(_locked(folder, fcntl.LOCK_EX))
-            if os.path.exists(folder):  # another process may have cleared it before it was locked
+            if Path(folder).exists():  # another process may have cleared it before it was locked
                 break
         owner.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder

@@ -1,6 +1,8 @@
 """What the workers of these tests serve."""
 
+import ctypes
 import os
+import subprocess
 import time
 
 from tuner.database import Failure, Outcome
@@ -17,6 +19,15 @@ class Toy:
 
     def sleep(self):
         time.sleep(60)
+
+    def start_a_program(self):
+        self.program = subprocess.Popen(["sleep", "60"])
+        return self.program.pid
+
+    def sleep_with_the_gil(self, sign):
+        library = ctypes.PyDLL(None)
+        library.creat(sign.encode(), 0o600)
+        library.sleep(60)
 
     def refuse(self):
         raise InputError("ours")

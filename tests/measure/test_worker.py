@@ -54,21 +54,33 @@ def test_a_worker_that_cannot_start_says_why():
         Worker("missing:Thing").call("pid", timeout_s=30)
 
 
-def test_a_busy_worker_ends_with_its_killed_parent():
+def soon(condition):
+    deadline = time.monotonic() + 30
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def test_a_worker_in_native_code_and_its_programs_end_with_their_killed_parent(tmp_path):
     program = """
+import sys
 from tuner.measure.worker import Worker
 worker = Worker("tests.measure.served:Toy")
-print(worker.call("pid", timeout_s=30), flush=True)
-worker.call("sleep", timeout_s=60)
+print(worker.call("pid", timeout_s=30), worker.call("start_a_program", timeout_s=30), flush=True)
+worker.call("sleep_with_the_gil", sys.argv[1], timeout_s=60)
 """
-    root = Path(__file__).parents[2]
-    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=root) as parent:
-        pid = int(parent.stdout.readline())
+    command, root = [sys.executable, "-c", program, sign := tmp_path / "asleep"], Path(__file__).parents[2]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=root) as parent:
+        worker, its_program = map(int, parent.stdout.readline().split())
+        assert soon(sign.exists)
         parent.kill()
-    deadline = time.monotonic() + 30
-    while is_running(pid) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    assert not is_running(pid)
+    assert soon(lambda: not is_running(worker) and not is_running(its_program))
+
+
+def test_a_replaced_worker_takes_its_programs_with_it(worker):
+    its_program = worker.call("start_a_program", timeout_s=30)
+    worker.replace()
+    assert soon(lambda: not is_running(its_program))
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import threading
 import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
 from typing import IO, Any
 
 from tuner.errors import TunerError
@@ -130,7 +131,7 @@ def _open_log() -> IO[bytes]:
     try:
         return tempfile.TemporaryFile()
     except OSError:
-        return open(os.devnull, "r+b")
+        return Path(os.devnull).open("r+b")
 
 
 def serve() -> None:

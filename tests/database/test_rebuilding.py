@@ -1,0 +1,181 @@
+"""Foreign and damaged files, and how a record without a sound binary comes back."""
+
+import shutil
+import sqlite3
+import zlib
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import tuner
+from tests.core.test_database import execute
+from tests.database.rows import add, exported, trial, unbuilt
+from tests.support.fake_jobs import FakeJobs, make_run, tune
+from tests.verify.stored import FAST, GEMM, SAFE, WRONG, Card, contents, record, store, swept
+from tuner.api.machine import Machine
+from tuner.api.ranges import tune_ranges
+from tuner.database import Database, Failure, Outcome
+from tuner.errors import DatabaseError
+from tuner.hardware import H100
+from tuner.runtime import server
+
+SMALL = record(replace(GEMM, n=64), FAST.but(stages=2))
+DAMAGE = {
+    "cubin": f"UPDATE binaries SET cubin = x'{zlib.compress(b'other').hex()}' WHERE id = 1",
+    "compression": "UPDATE binaries SET cubin = x'00' WHERE id = 1",
+    "lost": "DELETE FROM binaries WHERE id = 1",
+    "plan": "UPDATE records SET plan = plan || ' ' WHERE id = 1",
+}
+
+
+@pytest.fixture
+def imported(a, b, db_command):
+    """Makes `b` from the export of `a`, with these records added."""
+
+    def run(*records):
+        (file := a.with_suffix(".jsonl")).write_text("".join(exported(store(a, *records))))
+        status, _, err = db_command(b, "import", file)
+        assert (status, "tuner db verify --rebuild" in err) == (0, True)
+
+    return run
+
+
+def spans(path):
+    return [(each.gemm, each.schedule, each.status, each.first_m) for each in contents(path)[0]]
+
+
+def test_an_imported_record_is_served_only_once_it_is_rebuilt_and_checked(
+    a, b, imported, db_command, monkeypatch
+):
+    monkeypatch.setattr(server, "gpu_at", lambda _: H100)
+    imported(*swept(), SAFE)
+    assert (db_command(b, "verify", card=(card := Card()))[0], card.finals) == (1, [])
+    with pytest.raises(tuner.MissingRecordError):
+        tuner.load(b, allow_predicted=True).explain(GEMM)
+    assert db_command(b, "verify", "--rebuild", card=card)[0] == 0
+    assert (spans(b), unbuilt(b), contents(b)[1], len(card.finals)) == (spans(a), [], [], 4)
+    assert tuner.load(b).explain(GEMM).time_us == 8.0
+
+
+@pytest.mark.parametrize(
+    ("card", "waiting", "outcomes"),
+    [
+        (Card({"wgmma": WRONG}), 0, [Outcome.WRONG_RESULT]),
+        (Card(build_failure=Failure(Outcome.REJECTED, "")), 0, [Outcome.REJECTED]),
+        (Card(build_failure=Failure(Outcome.ABORTED, "")), 1, [Outcome.ABORTED]),
+    ],
+)
+def test_one_that_does_not_pass_is_not_served(b, imported, db_command, card, waiting, outcomes):
+    imported(record())
+    assert db_command(b, "verify", "--rebuild", card=card)[0] == 1
+    records, trials = contents(b)
+    assert (records, len(unbuilt(b)), [each.outcome for each in trials]) == ([], waiting, outcomes)
+
+
+@pytest.mark.parametrize("result", [7.0, 9.0, WRONG])
+def test_it_displaces_a_standing_record_only_by_winning_a_race(b, imported, db_command, result):
+    store(b, standing := record())
+    imported(rival := record(schedule=FAST.but(stages=3), time_us=1.0))
+    assert contents(b)[0] == [standing]
+    db_command(b, "verify", "--rebuild", card=Card({("wgmma", "new"): result}))
+    winner = rival if result == 7.0 else standing
+    assert ([each.schedule for each in contents(b)[0]], unbuilt(b)) == ([winner.schedule], [])
+
+
+def test_tuning_brings_back_an_imported_sweep_with_no_search(a, b, imported):
+    def sweep(path, jobs):
+        with Database(path, create=True) as database:
+            results = tune_ranges(make_run(trials=3), [GEMM], [range(1, 80)], database, jobs)
+        return [(each.first_m, each.gemm, each.time_us) for each in results]
+
+    expected = sweep(a, FakeJobs())
+    imported()
+    assert (sweep(b, jobs := FakeJobs()), jobs.measured, unbuilt(b)) == (expected, [], [])
+
+
+def test_tuning_races_an_imported_schedule_that_no_trial_holds(b, imported):
+    imported(record(first_m=400))
+    jobs = FakeJobs(on_final=lambda schedule: 0.5 if schedule == FAST else None, on_measure=lambda _: 50.0)
+    assert tune(b, [GEMM], jobs, trials=2)[0].schedule == FAST
+    assert {each.first_m for each in contents(b)[0] if each.gemm == GEMM} == {400}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+def test_a_damaged_binary_is_named_never_run_and_left_behind(a, b, db_command, damage):
+    execute(store(a, record(), SMALL), DAMAGE[damage])
+    before = a.read_bytes()
+    with pytest.raises(DatabaseError, match=r"512x512x512.*fails its checksum.*verify --rebuild"):
+        tuner.load(a)
+    assert (db_command(a, "verify", card=(card := Card()))[0], card.finals) == (2, [])
+    status, out, err = db_command(a, "export")
+    assert (status, len(out.splitlines()), "512x512x512" in err) == (1, 3, True)
+    status, _, err = db_command(b, "merge", a)
+    assert (status, "fails its checksum" in err, a.read_bytes()) == (1, True, before)
+    assert (contents(b)[0], [each.gemm for each in unbuilt(b)]) == ([SMALL], [GEMM])
+    assert db_command(a, "verify", "--rebuild", card=card)[0] == 0
+    assert (card.finals, len(contents(a)[0])) == ([(512, [("wgmma", "old")]), (512, [("wgmma", "new")])], 2)
+
+
+def test_without_a_card_the_rest_of_the_database_can_be_served_again(a, db_command):
+    execute(store(a, record(), SMALL), DAMAGE["cubin"])
+    db_command(a, "verify", "--rebuild", on=Machine(H100, absence="no driver"))
+    assert (contents(a)[0], len(unbuilt(a))) == ([SMALL], 1)
+
+
+def test_tuning_replaces_damaged_binaries_even_where_shapes_share_them(a):
+    tune(a, gemms := [GEMM, replace(GEMM, m=511)], FakeJobs(), trials=2)
+    expected = set(contents(a)[0])
+    execute(a, "UPDATE binaries SET cubin = x'00'")
+    run, notes = make_run(trials=2), []
+    run.listener.noted = notes.append
+    tune(a, gemms, jobs := FakeJobs(), run)
+    assert (set(contents(a)[0]), jobs.measured, "fails its checksum" in notes[0]) == (expected, [], True)
+
+
+def test_an_unreadable_row_is_named_and_the_others_move(a, b, db_command):
+    execute(add(a, 1, trial(), trial(time_us=2.0)), "UPDATE trials SET schedule = '{' WHERE id = 1")
+    status, _, err = db_command(b, "merge", a)
+    assert (status, "row 1 of trials is skipped" in err, contents(b)[1]) == (1, True, [trial(time_us=2.0)])
+
+
+def overwrite_a_page_that_no_command_needs(path):
+    ((page,),) = execute(path, "SELECT rootpage FROM sqlite_master WHERE name = 'comparisons'")
+    with path.open("r+b") as file:
+        file.seek((page - 1) * execute(path, "PRAGMA page_size")[0][0])
+        file.write(b"\xff" * 64)
+
+
+def foreign_with_a_log(path):
+    with closing(sqlite3.connect(other := path.with_name("other"))) as connection:
+        connection.executescript("PRAGMA journal_mode = WAL; CREATE TABLE theirs (x)")
+        for suffix in ("", "-wal"):
+            shutil.copy(f"{other}{suffix}", f"{path}{suffix}")
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda path: path.write_text("m,n,k\n1,2,3\n" * 99), "is not a tuner database"),
+        (foreign_with_a_log, "is not a tuner database"),
+        (lambda path: execute(path, "PRAGMA user_version = 99"), "upgrade tuner"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-4096]), "is damaged"),
+        (overwrite_a_page_that_no_command_needs, "is damaged"),
+    ],
+)
+def test_no_writing_command_touches_a_foreign_newer_or_damaged_file(a, b, db_command, spoil, cause):
+    def files():
+        return {path: path.read_bytes() for path in Path(a.parent).iterdir()}
+
+    (file := a.with_suffix(".jsonl")).write_text("".join(exported(add(a, 1, trial()))))
+    spoil(store(b, record()))
+    before = files()
+    for command in ((b, "merge", a), (a, "merge", b), (b, "import", file), (b, "export")):
+        status, out, err = db_command(*command)
+        assert (status, out, cause in err) == (2, "", True)
+    status, out, err = db_command(b, "verify", "--rebuild")
+    assert status and cause in out + err
+    with pytest.raises(DatabaseError, match=cause):
+        tune(b, [GEMM], FakeJobs(), trials=1)
+    assert files() == before
