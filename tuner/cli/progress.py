@@ -67,6 +67,9 @@ class ProgressBar(Listener):
         self._bar.update(self._task, description=text)
         self._print(text, result)
 
+    def noted(self, text: str) -> None:
+        self._bar.console.print(text)
+
     def _print(self, what: str, result: Result) -> None:
         seconds, self._started = time.monotonic() - self._started, time.monotonic()
         outcome = result.status if result.time_us is None else f"{result.time_us:.2f} µs"
