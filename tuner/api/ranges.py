@@ -3,11 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tuner.api.restoring import Restorer
 from tuner.api.result import Result
-from tuner.api.run import CARD_FAILURES, Run, card_failure, result_of, stopping_on_interrupt
+from tuner.api.run import CARD_FAILURES, Run, card_failure, stopping_on_interrupt
 from tuner.database import Database, Status, best_records
 from tuner.jobs import Jobs
 from tuner.rules.families import families_named
+from tuner.search.constrained import open_ledger
 from tuner.search.ledger import Ledger
 from tuner.search.probe import Proposer
 from tuner.search.space import Space
@@ -49,15 +51,21 @@ def _swept(
     beaten = {family.name for family in run.settings.families} - winning
 
     def ledger_at(m: int) -> Ledger:
-        return Ledger(database, Space(replace(gemm, m=m), gpu, families_named(winning)), environments)
+        space = Space(replace(gemm, m=m), gpu, families_named(winning), run.settings.constraint)
+        return open_ledger(database, space, environments)
 
+    restorer = Restorer(database, run.machine, jobs, run.listener.noted)
+    restorer.rebuild(restorer.waiting_within(gemm, sizes), run.budget)
     measured = (each for each in database.records(gpu=gpu) if each.status is Status.MEASURED)
     records = best_records(each for each in measured if each.gemm.any_m == gemm.any_m)
-    proposer = Proposer([each.schedule for each in records], run.settings.trials, run.settings.seed)
+    unstored = [each.schedule for each in searched if each.schedule and each.reason]
+    proposer = Proposer(
+        [*(each.schedule for each in records), *unstored], run.settings.trials, run.settings.seed
+    )
     sweep, first_m = Sweep(ledger_at, records, beaten, jobs, run.budget, proposer), sizes.start
     try:
         for record in sweep.cover(sizes):
-            result = replace(result_of(replace(gemm, m=record.gemm.m), record), first_m=first_m)
+            result = replace(run.result_of(replace(gemm, m=record.gemm.m), record, database), first_m=first_m)
             run.listener.swept(result)
             yield result
             first_m = record.gemm.m + 1

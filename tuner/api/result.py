@@ -14,5 +14,5 @@ class Result:
     status: Literal["measured", "predicted", "unsupported", "failed"]
     time_us: float | None = None  # only if measured
     schedule: Schedule | None = None
-    reason: str = ""  # why it is unsupported, or failed
+    reason: str = ""  # why it is unsupported or failed, or why a schedule with fixed decisions is not served
     first_m: int | None = None  # after a sweep, it stands for every M from this up to its own

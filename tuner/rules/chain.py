@@ -24,7 +24,7 @@ class WithChains:
 
     def __init__(self, family: Family) -> None:
         self._family = family
-        self.name, self.version = family.name, family.version
+        self.name, self.version, self.decisions = family.name, family.version, family.decisions
         self.fuses_chains, self.for_any_rows = family.fuses_chains, family.for_any_rows
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Goes between a stored `Schedule` and a family's typed decisions."""
 
-from typing import ClassVar, Self
+from dataclasses import MISSING, fields
+from typing import Any, ClassVar, Self
 
 from tuner.plan import Schedule
 
@@ -9,6 +10,15 @@ class RuleDecisions:
     """The base of a frozen dataclass whose fields are one rule's decisions."""
 
     rule: ClassVar[str]
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in fields(cls)]
+
+    @classmethod
+    def defaults(cls) -> dict[str, int]:
+        return {field.name: field.default for field in fields(cls) if field.default is not MISSING}
 
     @classmethod
     def of(cls, schedule: Schedule) -> Self:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from tuner.hardware import Gpu
 from tuner.plan import Plan, Schedule
+from tuner.rules.decisions import RuleDecisions
 from tuner.workload import Gemm
 
 if TYPE_CHECKING:
@@ -61,6 +62,7 @@ class Family(Protocol):
 
     name: str
     version: int  # raised whenever the same decisions start to yield another kernel
+    decisions: type[RuleDecisions]
     fuses_chains: bool  # whether it has schedules of its own for a chain, besides the two products'
     for_any_rows: Mapping[str, int]  # the decisions that make a seed take matrices at any alignment
 

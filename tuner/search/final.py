@@ -36,7 +36,7 @@ def hold_final(
 
 
 def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: float) -> set[str]:
-    """Returns the families that have a winner."""
+    """Returns the families that have a winner with the fixed decisions."""
     results = jobs.final(ledger.gemm, [entrant.kernel for entrant in entrants], seconds).result()
     blame_the_card(results, much_to_lose=len(entrants) > 1 or any(each.time_us for each in entrants))
     timed = []
@@ -46,10 +46,11 @@ def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: floa
         else:
             timed.append(replace(entrant, time_us=result))
     winners = {each.schedule.rule: each for each in sorted(timed, key=lambda each: each.rank, reverse=True)}
-    for rule in winners.keys() & ledger.rules:
+    for rule in [rule for rule, winner in winners.items() if ledger.space.keeps(winner.schedule)]:
         winners[rule] = replace(winners[rule], trials=len(ledger.times_us(rule)))
     ledger.replace_records(Status.MEASURED, list(winners.values()), [each.schedule.rule for each in entrants])
-    return set(winners)
+    ledger.note_finalists(timed)
+    return {each.schedule.rule for each in timed if ledger.space.keeps(each.schedule)}
 
 
 def blame_the_card(results: list[float | Failure], much_to_lose: bool) -> None:
@@ -70,7 +71,7 @@ def _is_due(ledger: Ledger, rule: str, searched: bool) -> bool:
 
     trials = len(ledger.times_us(rule))
     records = [record for record in ledger.records(Status.MEASURED) if record.schedule.rule == rule]
-    return trials > 0 and not any(map(is_settled, records))
+    return trials > 0 and not any(is_settled(each) and ledger.space.keeps(each.schedule) for each in records)
 
 
 def _entrants(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Record]:
@@ -80,7 +81,7 @@ def _entrants(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budg
     challengers = [
         schedule
         for schedule in dict.fromkeys(
-            [*finalists(ledger, jobs, built, budget), *(record.schedule for record in standing)]
+            [*finalists(ledger, jobs, built, budget), *(each.schedule for each in standing), *ledger.rivals()]
         )
         if schedule not in entrants
     ]

@@ -1,34 +1,83 @@
 """The legal schedules of one workload, and the moves between them."""
 
+import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from random import Random
 
 from tuner.hardware import Gpu
 from tuner.plan import Schedule
 from tuner.rules.family import Family
+from tuner.search.completion import MOST_STEPS, completions, spread
+from tuner.search.constraint import FREE, Constraint
 from tuner.workload import Gemm
 
 _SECOND_CHANGE_ODDS = 0.4
 _ADJACENT_ODDS = 0.7
+_ENOUGH_SEEDS = 24  # of a family, under a constraint
+_COMPLETED_SEEDS = 4
+_ROOMY_SIZE = 256  # from this M and N on, every tile is among the choices
 
 
 class Space:
-    def __init__(self, gemm: Gemm, gpu: Gpu, families: Sequence[Family]) -> None:
-        self.gemm, self.gpu = gemm, gpu
-        self.families = {family.name: family for family in families if not any(family.refusals(gemm, gpu))}
+    def __init__(
+        self, gemm: Gemm, gpu: Gpu, families: Sequence[Family], constraint: Constraint = FREE
+    ) -> None:
+        self.gemm, self.gpu, self.constraint = gemm, gpu, constraint
+        self._fixed, able = constraint.as_dict(), constraint.families_among(families)
+        self.families = {family.name: family for family in able if not any(family.refusals(gemm, gpu))}
         self._knobs = {
-            name: {knob: choices for knob, choices in family.knobs(gemm, gpu).items() if len(choices) > 1}
+            name: {
+                knob: choices
+                for knob, choices in family.knobs(gemm, gpu).items()
+                if len(choices) > 1 and knob not in self._fixed
+            }
             for name, family in self.families.items()
         }
         self._neighbours: dict[Schedule, list[Schedule]] = {}
 
+    def keeps(self, schedule: Schedule) -> bool:
+        """Whether it is of a family that is searched, and has the fixed decisions."""
+        return schedule.rule in self.families and self.constraint.holds_for(schedule)
+
     def is_legal(self, schedule: Schedule) -> bool:
-        family = self.families.get(schedule.rule)
-        return family is not None and not any(family.violations(self.gemm, schedule, self.gpu))
+        return self.keeps(schedule) and not any(self._violations(schedule))
 
     def seeds(self) -> Iterator[Schedule]:
         for family in self.families.values():
-            yield from filter(self.is_legal, family.seeds(self.gemm, self.gpu))
+            seeds = family.seeds(self.gemm, self.gpu)
+            yield from self._constrained(seeds) if self.constraint else filter(self.is_legal, seeds)
+
+    def conformed(self, schedule: Schedule) -> Schedule | None:
+        """The same with the fixed decisions, if that is legal or a shorter ring makes it so."""
+        return self._repaired(schedule.but(**self._fixed)) if schedule.rule in self.families else None
+
+    def completions(self, schedule: Schedule, steps: int = MOST_STEPS) -> Iterator[Schedule]:
+        """The same with the fixed decisions, and with whatever other changes those call for."""
+        family, gemm = self.families[schedule.rule], self.gemm
+        roomy = replace(gemm, m=max(gemm.m, _ROOMY_SIZE), n=max(gemm.n, _ROOMY_SIZE))
+        own, wider = family.knobs(gemm, self.gpu), family.knobs(roomy, self.gpu)
+        free = {
+            name: tuple(dict.fromkeys((*choices, *wider.get(name, ()))))
+            for name, choices in own.items()
+            if name not in self._fixed
+        }
+        return completions(schedule.but(**self._fixed), free, self._violations, steps)
+
+    def _constrained(self, seeds: Iterator[Schedule]) -> Iterator[Schedule]:
+        """A family's seeds know nothing of the constraint, so few or none may survive it."""
+        starts, found = [], set()
+        for seed in seeds:
+            starts.append(seed)
+            if (conformed := self.conformed(seed)) is not None and conformed not in found:
+                found.add(conformed)
+                yield conformed
+        if len(found) < _ENOUGH_SEEDS:
+            for start in spread(starts, _COMPLETED_SEEDS):
+                yield from itertools.islice(self.completions(start), _ENOUGH_SEEDS)
+
+    def _violations(self, schedule: Schedule) -> Iterator[str]:
+        return self.families[schedule.rule].violations(self.gemm, schedule, self.gpu)
 
     def neighbours(self, schedule: Schedule) -> list[Schedule]:
         """What the nearest legal change of one decision leads to, in each direction."""

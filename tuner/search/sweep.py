@@ -48,7 +48,7 @@ class Sweep:
         self._jobs, self._budget, self._proposer = jobs, budget, proposer
         self._records = sorted(records, key=lambda record: record.gemm.m)
         # Where M is the length of A's rows, the kernels for an odd M would slow all the others down.
-        self._grain = ALIGNED_ROWS if records[0].gemm.a_layout == "km" else 1
+        self._grain = ALIGNED_ROWS if ledger_at(1).gemm.a_layout == "km" else 1
         self.problem = ""  # why it ended early
 
     def cover(self, sizes: range) -> Iterator[Record]:
@@ -98,7 +98,7 @@ class Sweep:
     def _covering(self, m: int) -> Record | None:
         around = (each for each in self._records if (each.first_m or each.gemm.m) <= m <= each.gemm.m)
         unbeaten = (each for each in around if each.schedule.rule not in self._beaten)
-        return next((each for each in unbeaten if self._ledger_at(m).is_current(each)), None)
+        return next((each for each in unbeaten if self._ledger_at(each.gemm.m).stands(each)), None)
 
     def _probe(self, m: int, sizes: range) -> Probe:
         reach = ceil_div(int(LEAST_GROWTH * m), self._grain) * self._grain
@@ -107,7 +107,7 @@ class Sweep:
     def _entered(self, ledger: Ledger, favourite: Schedule | None = None) -> Probe:
         """With nothing where a record stands, else with the favourite alone if that is legal there."""
         record = ledger.best_record(Status.MEASURED)
-        if record is not None and ledger.is_current(record):
+        if record is not None and ledger.stands(record):
             return Probe(ledger, self._jobs, ())
         if favourite is not None and ledger.space.is_legal(favourite):
             return Probe(ledger, self._jobs, [favourite])

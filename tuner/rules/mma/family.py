@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from tuner.errors import BuildError
 from tuner.hardware import Gpu
 from tuner.plan import Schedule
+from tuner.rules.decisions import RuleDecisions
 from tuner.rules.family import Footprint, Knobs, Program
 from tuner.rules.mma import launch, legality, resources, space
 from tuner.rules.mma.decisions import RULE, WIDEST_ACCESS_BYTES, Decisions
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class MmaFamily:
     name = RULE
     version = 2
+    decisions: type[RuleDecisions] = Decisions
     fuses_chains = False
     for_any_rows: Mapping[str, int] = {}  # every schedule takes them
 

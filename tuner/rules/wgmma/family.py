@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from tuner.hardware import Gpu
 from tuner.plan import Schedule
+from tuner.rules.decisions import RuleDecisions
 from tuner.rules.family import Footprint, Knobs, Program
 from tuner.rules.wgmma import legality, resources, seeds, space
 from tuner.rules.wgmma.decisions import RULE, Decisions, Load, Store
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 class WgmmaFamily:
     name = RULE
     version = 3
+    decisions: type[RuleDecisions] = Decisions
     fuses_chains = True
     for_any_rows: Mapping[str, int] = {
         "load_a": Load.REPACKED,

@@ -32,6 +32,7 @@ _DOMAINS = {
     "residents": range(9),
     "early_steps": range(2**31),
     "store": range(len(Store)),
+    "dependent_launch": range(2),
     **dict.fromkeys(("swap", "defer_store", "group_columns", "stream_k", "late_release", "fused"), range(2)),
     **dict.fromkeys(("load_a", "load_b"), range(len(Load))),
     **dict.fromkeys(("evict_a", "evict_b", "evict_c"), range(len(Eviction))),
