@@ -12,7 +12,9 @@ from tuner.cli import output
 from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, with_column_flags
 from tuner.database import DEFAULT_PATH
 from tuner.hardware import Gpu
+from tuner.plan import Schedule
 from tuner.rules.families import describe, families_named
+from tuner.search.constraint import Constraint
 from tuner.shapes import m_ranges, read_shapes
 
 
@@ -36,11 +38,15 @@ def tune(
     seed: Annotated[int, typer.Option(metavar="N", help="Seeds the search.")] = 0,
     as_json: Json = False,
     m: MRanges = None,
+    fix: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="Hold a decision at a value, as in stages=4. Repeatable."),
+    ] = None,
     *,
     columns: dict[str, Any],
 ) -> None:
     """Tune each shape, and store the winners."""
-    ranges = None if m is None else m_ranges(m)
+    ranges, constraint = None if m is None else m_ranges(m), Constraint.of(fix)
     gemms = read_shapes(sources or [], columns, output.note, any_m=ranges is not None)
     # XGBoost and the CUDA bindings take a second to import, which no other command needs.
     from tuner.api.machine import find_machine
@@ -51,7 +57,7 @@ def tune(
 
     searches = len(gemms if ranges is None else anchored(gemms, ranges))
     machine, bar = find_machine(target), ProgressBar(searches, trials)
-    run = Run(machine, Settings(families_named(rules), trials, budget, seed), bar)
+    run = Run(machine, Settings(families_named(rules), trials, budget, seed, constraint), bar)
     if run.measures:
         output.note(f"Measuring on {machine.gpu.name}.")
     else:
@@ -80,11 +86,15 @@ def _print_results(results: list[Result], gpu: Gpu, as_json: bool) -> None:
             *output.shape_cells(each.gemm, each.first_m),
             each.status,
             *output.speed_cells(each.gemm, gpu, each.time_us),
-            each.reason if each.schedule is None else describe(each.schedule),
+            each.reason if each.schedule is None else _described(each.schedule, each.reason),
         ]
         for each in results
     ]
     output.print_table([*output.SHAPE_HEADINGS, "status", *output.SPEED_HEADINGS, "schedule"], rows)
+
+
+def _described(schedule: Schedule, remark: str) -> str:
+    return describe(schedule) + (remark and f" ({remark})")
 
 
 def _print_summary(results: list[Result], db: Path) -> None:

@@ -8,6 +8,7 @@ from typing import TypeVar
 from tuner.database import Database, Environment, Failure, Outcome, Record, Status, Trial, best_records
 from tuner.plan import Schedule
 from tuner.rules.families import family_of
+from tuner.search.constraint import rules_of
 from tuner.search.features import features_of
 from tuner.search.model import Sample
 from tuner.search.space import Space
@@ -24,15 +25,13 @@ class Ledger:
     def __init__(self, database: Database, space: Space, environments: Environments) -> None:
         self.gemm, self.gpu, self.environments = space.gemm, space.gpu, environments
         self.space, self.rules = space, tuple(space.families)
-        self.database = database
+        self.database, self._scope = database, space.constraint.scope(self.rules)
         trials = map(_completed, database.trials(self.gemm, self.gpu))
         # A schedule's last trial stands, since a final can overturn the first.
         self.trials = {
             trial.schedule: trial
             for trial in trials
-            if trial.schedule.rule in self.rules
-            and self.is_current(trial)
-            and trial.outcome is not Outcome.ABORTED
+            if space.keeps(trial.schedule) and self.is_current(trial) and trial.outcome is not Outcome.ABORTED
         }
 
     def is_current(self, row: Trial | Record) -> bool:
@@ -44,11 +43,11 @@ class Ledger:
         """Commits a trial."""
         context = self.gemm, self.gpu, schedule, environment or self.environments[schedule.rule]
         if isinstance(result, Failure):
-            trial = Trial(*context, result.outcome, None, result.detail, self.rules)
+            trial = Trial(*context, result.outcome, None, result.detail, self._scope)
         else:
-            trial = Trial(*context, Outcome.TIMED, result, "", self.rules)
+            trial = Trial(*context, Outcome.TIMED, result, "", self._scope)
         self.database.add_trial(trial)
-        if schedule.rule in self.rules and self.is_current(trial):
+        if self.space.keeps(schedule) and self.is_current(trial):
             self.trials[schedule] = trial
 
     def times_us(self, rule: str | None = None) -> dict[Schedule, float]:
@@ -58,11 +57,32 @@ class Ledger:
     @property
     def measured(self) -> int:
         """The trials that count towards the limit. A narrower search's do not, or they could use it up."""
-        return sum(t.outcome.reached_gpu and set(t.rules) >= set(self.rules) for t in self.trials.values())
+        return sum(t.outcome.reached_gpu and rules_of(t.rules) >= set(self.rules) for t in self._as_free())
 
     @property
     def unbuilt(self) -> int:
-        return sum(not trial.outcome.reached_gpu for trial in self.trials.values())
+        return sum(not trial.outcome.reached_gpu for trial in self._as_free())
+
+    def _as_free(self) -> list[Trial]:
+        """The trials of searches that fixed no more than this one."""
+        return [trial for trial in self.trials.values() if self.space.constraint.lies_within(trial.rules)]
+
+    def has_tried(self, schedule: Schedule) -> bool:
+        """A time from a search that fixed more is taken again, as the sign that this one has been here."""
+        trial = self.trials.get(schedule)
+        return trial is not None and (trial.time_us is None or self.space.constraint.lies_within(trial.rules))
+
+    def stands(self, record: Record) -> bool:
+        """Whether it spares a sweep its search: not if only searches that fixed more have been here."""
+        is_searched = not self.trials or bool(self._as_free())
+        return self.is_current(record) and is_searched and self.space.constraint.holds_for(record.schedule)
+
+    def rivals(self) -> list[Schedule]:
+        """What a winner must beat, besides the workload's own records."""
+        return []
+
+    def note_finalists(self, timed: list[Record]) -> None:
+        """Hears of a final. Here its winners are stored, which is enough."""
 
     def records(self, status: Status) -> list[Record]:
         """Of every family, searched or not."""
@@ -95,9 +115,7 @@ class Ledger:
 
     def best_record(self, status: Status) -> Record | None:
         """Among the families that are searched."""
-        return next(
-            iter(best_records(r for r in self.records(status) if r.schedule.rule in self.rules)), None
-        )
+        return next(iter(best_records(r for r in self.records(status) if self.space.keeps(r.schedule))), None)
 
     def history(self) -> list[list[Sample]]:
         """The current measurements of other workloads on this card."""

@@ -58,7 +58,7 @@ class Probe:
 
     def __init__(self, ledger: Ledger, jobs: Jobs, schedules: Iterable[Schedule]) -> None:
         self.ledger, self._jobs = ledger, jobs
-        new = (each for each in dict.fromkeys(schedules) if each not in ledger.trials)
+        new = (each for each in dict.fromkeys(schedules) if not ledger.has_tried(each))
         self._builds = [(jobs.build(ledger.gemm, each), each) for each in new]
 
     def measure(self) -> dict[Schedule, Kernel]:
