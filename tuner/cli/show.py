@@ -1,16 +1,22 @@
 """`tuner show`."""
 
+from collections import Counter
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from tuner.cli import output
-from tuner.cli.options import TARGET_NAMES, Db, with_column_flags
+from tuner.cli.options import TARGET_NAMES, Db, Json, with_column_flags
 from tuner.database import DEFAULT_PATH
+from tuner.errors import InputError
 from tuner.runtime.spans import Span
 from tuner.shapes import parse_size, read_shapes
+from tuner.workload import Gemm
 from tuner.workload.gemm import MAX_SIZE
+
+if TYPE_CHECKING:
+    from tuner.api.machine import Machine
 
 
 @with_column_flags
@@ -23,26 +29,56 @@ def show(
     cuda: Annotated[bool, typer.Option("--cuda", help="Print its CUDA source.")] = False,
     tir: Annotated[bool, typer.Option("--tir", help="Print its tiled program.")] = False,
     trace: Annotated[bool, typer.Option("--trace", help="Print its MetaSchedule trace.")] = False,
+    top: Annotated[
+        int | None,
+        typer.Option(metavar="N", min=1, help="Compare its N best trials, and count the failures."),
+    ] = None,
+    as_json: Json = False,
     *,
     columns: dict[str, Any],
 ) -> None:
-    """Print the record that serves a shape, or its code."""
+    """Print the record that serves a shape, its code, or the trials that it beat."""
     from tuner.api import stored
     from tuner.api.machine import find_machine
 
+    forms: dict[Any, bool] = {"cuda": cuda, "tir": tir, "trace": trace}
+    if any(forms.values()) and (top or as_json):
+        raise InputError(
+            "--cuda, --tir and --trace print code alone, so they go with neither --top nor --json"
+        )
     parse_size(size)  # a list is no size
     (gemm,), machine = read_shapes([size], columns, output.note), find_machine(target)
+    if top:
+        _print_top(db, gemm, machine, target, top, as_json)
+        return
     span, outcomes = stored.best_record(db, gemm, machine, target)
     if (record := span.record).gemm != gemm:
         output.note(f"{gemm} has no record of its own. This one serves it.")
     stale = stored.is_stale(record, machine)
-    forms: dict[Any, bool] = {"cuda": cuda, "tir": tir, "trace": trace}
     if any(forms.values()):
         if stale:
             output.note("The record is stale, so this code may differ from its binary's.")
         for form in filter(forms.get, forms):
             print(stored.code_of(record, form))
-        return
+    elif as_json:
+        fields = {"status": record.status, "time_us": record.time_us, "gpu": record.gpu.name, "stale": stale}
+        output.print_json(record.gemm, record.schedule, **fields, trials=outcomes)
+    else:
+        _print_record(span, outcomes, stale)
+
+
+def _print_top(db: Path, gemm: Gemm, machine: "Machine", target: str | None, top: int, as_json: bool) -> None:
+    from tuner.api.leaders import leaders
+    from tuner.cli.leaders import print_leaders, print_leaders_as_json
+
+    found = leaders(db, gemm, machine, target, top)
+    if found.gemm != gemm:
+        output.note(f"{gemm} has no trials of its own. These are behind the record that serves it.")
+    (print_leaders_as_json if as_json else print_leaders)(found)
+
+
+def _print_record(span: Span, outcomes: Counter[str], stale: bool) -> None:
+    record = span.record
     lines = {
         "shape": record.gemm,
         "card": record.gpu.name,
