@@ -3,12 +3,15 @@
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from tuner.cli import main
+from tuner.shapes import limits
 
+MANUAL = Path(__file__).parents[2] / "docs/shapes.md"
 MIXED = (
     "m,n,k,dtype\n1,2,3,complex64\n4,5,6,double\n7,8,9,half\n2,2,2,complex64\n1,1,1,torch.float4_e2m1fn_x2\n"
 )
@@ -38,7 +41,7 @@ def test_unsupported_rows_are_listed_and_the_rest_goes_on(run):
     assert (status, sizes(out)) == (1, ["4x5x6*1", "7x8x9*1"])
     assert notes[:3] == [
         "list: read as a table (--format csv)",
-        "list:2: unsupported, and left out: no kernel has dtype complex64 (and 1 more row)",
+        "list:2: unsupported, and left out: no kernel has dtype complex64 (and 1 more)",
         "list:6: unsupported, and left out: no kernel has dtype torch.float4_e2m1fn_x2",
     ]
     assert notes[3].startswith("list:3: unsupported: dtype must be one of")
@@ -77,3 +80,21 @@ def test_a_shape_too_large_for_the_card_is_refused_before_any_build(run, monkeyp
     result = json.loads(out)
     assert (status, result["status"]) == (1, "unsupported")
     assert "GiB" in result["reason"]
+
+
+def test_the_manuals_examples(run):
+    examples = re.findall(r"^\| `(\w+)` \| `(.+)` \| `(24x.+)` \|$", MANUAL.read_text(), re.MULTILINE)
+    assert len(examples) == 7
+    for name, content, arguments in examples:
+        status, out, notes = run(content.replace(" / ", "\n"), "shapes list")
+        assert (status, out) == run("", f"shapes {arguments}")[:2]
+        assert notes[0].endswith(f"(--format {name})")
+    table = MANUAL.read_text().split("```csv\n")[1].split("```")[0]
+    assert sizes(run(table, "shapes list")[1]) == ["16x4096x4096*320"]
+
+
+def test_the_manual_states_every_limit():
+    stated = MANUAL.read_text().split("## Limits")[1]
+    assert [
+        name for name, most in vars(limits).items() if name.isupper() and f"| {most:,} " not in stated
+    ] == []

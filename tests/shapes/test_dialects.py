@@ -26,6 +26,7 @@ TABLES = {
         "cu_num,M,N,K,q_dtype_w,libtype,us\n80,1,128,64,torch.int8,ck,3.5\n",
         [Gemm(1, 128, 64, "int8", b_layout="nk")],
     ),
+    "aiter unscaled": ("M,N,K,bias,dtype,outdtype\n1,2,3,False,half,half\n", [Gemm(1, 2, 3, b_layout="nk")]),
     "aiter batched": ("B,M,N,K\n16,1,128,64\n", [Gemm(1, 128, 64, batch=16, b_layout="nk")]),
     "tritonbench": (
         "M,K,N,Bias\n24,512,1536,1536\n40,128,320,\n",
@@ -46,6 +47,8 @@ def objects(text):
 
 CONTAINERS = {
     "csv": lambda text: text,
+    "fenced csv": lambda text: f"```csv\n{text}```\n",
+    "fenced json": lambda text: f"```json\n{json.dumps(objects(text))}\n```\n",
     "tsv": lambda text: text.replace(",", "\t"),
     "json": lambda text: json.dumps(objects(text), indent=2),
     "wrapped json": lambda text: json.dumps({"version": 1, "shapes": objects(text)}),

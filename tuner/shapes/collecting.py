@@ -54,7 +54,7 @@ class Causes:
 
     def messages(self, document: Document, verdict: str) -> Iterator[str]:
         for cause, (line, rows) in self._rows.items():
-            more = f" (and {rows - 1:,} more row{'s' * (rows > 2)})" if rows > 1 else ""
+            more = f" (and {rows - 1:,} more)" if rows > 1 else ""
             yield document.locate(line, f"{verdict}: {_shortened(cause)}{more}")
 
 

@@ -168,7 +168,7 @@ class Gemm:
     @property
     def any_m(self) -> "Gemm":
         """What the workloads that differ only in M have in common."""
-        return self if self.m == 1 else replace(self, m=1)
+        return self if self.m == 1 else resized(self, 1, self.n, self.k, self.batch, self.count)
 
     def options(self) -> dict[str, Any]:
         """The columns that differ from their defaults, apart from the sizes and `count`."""

@@ -24,7 +24,7 @@ def is_plainly_ours(head: Sequence[str]) -> bool:
         columns = Columns(header.cells, Dialect(OURS.name, OURS.title, {}))
     except InputError:
         return False
-    return any(len(cells) >= len(columns.column_at) for cells in _rows_under(header, head))
+    return any(len(cells) >= columns.width for cells in _rows_under(header, head))
 
 
 def _rows_under(header: Header, head: Sequence[str]) -> Iterator[list[str]]:

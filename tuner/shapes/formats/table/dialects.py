@@ -1,6 +1,6 @@
 """The columns that other tools add to a table, and how to tell whose table it is."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 
 from tuner.shapes.formats.table.names import advice_on, known_column, squeezed
@@ -32,10 +32,12 @@ NVFUSER = Dialect("nvfuser", "an nvFuser table", {"layout": LAYOUT})
 _FLAG_WORDS = ("true", "false", "yes", "no", "0", "1")
 
 
-def dialect_of(names: Iterable[str], rows: Iterable[Mapping[str, object]]) -> Dialect:
+def dialect_of(names: Collection[str], rows: Iterable[Mapping[str, object]]) -> Dialect:
     """Only by a column that is not ours: a plain `M,N,K` is always our table, whoever wrote it."""
     telling = {squeezed(name) for name in names if known_column(name) or advice_on(name)} - set("mnk")
     if telling & {"qdtypew", "scaleab"} or telling - {"libtype"} == {"b"}:
+        return AITER
+    if "bias" in telling and "outdtype" in map(str.lower, names):  # its own spelling
         return AITER
     if telling == {"layout"}:
         return NVFUSER

@@ -11,7 +11,8 @@ from tuner.shapes.limits import MAX_LINE_CHARACTERS
 from tuner.shapes.rows import BadRow
 
 # A spreadsheet's error value in the first column (#DIV/0!, #N/A, #NAME?, ####) is no comment.
-_COMMENT = re.compile(r"\s*(//|#(?!([A-Z/0]+[!?]|N/[AD]|NV|#{2,}(?=[,;\t]\s*\w))\s*[,;\t|]))")
+# The fence around a list that was copied from Markdown is one.
+_COMMENT = re.compile(r"\s*+(//|```\w*+\s*+$|#(?!([A-Z/0]+[!?]|N/[AD]|NV|#{2,}(?=[,;\t]\s*\w))\s*[,;\t|]))")
 
 
 class Record(NamedTuple):
