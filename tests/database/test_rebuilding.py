@@ -1,5 +1,6 @@
 """Foreign and damaged files, and how a record without a sound binary comes back."""
 
+import pickle
 import shutil
 import sqlite3
 import zlib
@@ -16,7 +17,7 @@ from tests.support.fake_jobs import FakeJobs, make_run, tune
 from tests.verify.stored import FAST, GEMM, SAFE, WRONG, Card, contents, record, store, swept
 from tuner.api.machine import Machine
 from tuner.api.ranges import tune_ranges
-from tuner.database import Database, Failure, Outcome
+from tuner.database import Database, Failure, Outcome, kernels
 from tuner.errors import DatabaseError
 from tuner.hardware import H100
 from tuner.runtime import server
@@ -179,3 +180,12 @@ def test_no_writing_command_touches_a_foreign_newer_or_damaged_file(a, b, db_com
     with pytest.raises(DatabaseError, match=cause):
         tune(b, [GEMM], FakeJobs(), trials=1)
     assert files() == before
+
+
+def test_a_kernel_is_held_to_its_sha_256_even_where_its_crc_agrees(a, monkeypatch):
+    monkeypatch.setattr(kernels, "_crc", lambda *_: 0)
+    execute(store(a, record(), SMALL), DAMAGE["cubin"])
+    damaged, sound = (each.kernel for each in contents(a)[0])
+    assert (pickle.loads(pickle.dumps(sound)), hash(sound)) == (SMALL.kernel, hash(SMALL.kernel))
+    with pytest.raises(DatabaseError, match="fails its checksum"):
+        damaged.with_dependent_launch(False)

@@ -1,17 +1,16 @@
 """Values as a table's columns, and back."""
 
 import functools
-import hashlib
 import json
 import sqlite3
-import zlib
 from typing import Any
 
+from tuner.database import kernels
 from tuner.database.rows import NO_KERNEL, Environment, Outcome, Record, Status, StoredComparison, Trial
 from tuner.hardware import Gpu
-from tuner.plan import Kernel, Plan, Schedule
-from tuner.plan.storage import plan_from_json, plan_to_json
+from tuner.plan import Schedule
 from tuner.workload import Gemm
+from tuner.workload.gemm import MAX_SIZE, resized
 
 DAMAGE = ValueError, TypeError, KeyError, AttributeError, OverflowError, RecursionError  # from reading a row
 
@@ -39,15 +38,6 @@ def of_record(record: Record) -> dict[str, Any]:
     return {name: getattr(record, name) for name in ("status", "time_us", "trials", "first_m")}
 
 
-def of_cubin(cubin: bytes) -> tuple[str, bytes]:
-    return _checksum(cubin), zlib.compress(cubin)
-
-
-def of_plan(plan: Plan) -> dict[str, str]:
-    text = plan_to_json(plan)
-    return {"plan": text, "plan_checksum": _checksum(text.encode())}
-
-
 def trial(row: sqlite3.Row) -> Trial:
     result = Outcome(row["outcome"]), row["time_us"], row["detail"], tuple(row["rules"].split())
     return Trial(*_context(row), *result)
@@ -56,7 +46,7 @@ def trial(row: sqlite3.Row) -> Trial:
 def record(row: sqlite3.Row) -> Record:
     """It is unbuilt if its row has no kernel, or one that fails its checksum."""
     names = row.keys()
-    kernel = _kernel(row) if "plan" in names else NO_KERNEL
+    kernel = kernels.unpack(row, "crc" in names) if "plan" in names else NO_KERNEL
     first_m = row["first_m"] if "first_m" in names else None  # earlier formats lack it
     return Record(*_context(row), Status(row["status"]), kernel, row["time_us"], row["trials"], first_m)
 
@@ -65,26 +55,25 @@ def comparison(row: sqlite3.Row) -> StoredComparison:
     return StoredComparison(gemm_of(row["workload_key"]), _gpu(row["card"]), dict(json.loads(row["data"])))
 
 
-def _kernel(row: sqlite3.Row) -> Kernel:
-    try:
-        cubin, plan = zlib.decompress(row["cubin"]), row["plan"].encode()
-    except (zlib.error, TypeError, AttributeError):
-        return NO_KERNEL
-    if (_checksum(cubin), _checksum(plan)) != (row["checksum"], row["plan_checksum"]):
-        return NO_KERNEL
-    return Kernel(cubin, plan_from_json(row["plan"]))
-
-
-def _checksum(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()
-
-
 def _context(row: sqlite3.Row) -> tuple[Gemm, Gpu, Schedule, Environment]:
     subject = gemm_of(row["workload_key"]), _gpu(row["card"])
     return *subject, _schedule(row["schedule"]), _environment(row["environment_key"])
 
 
-gemm_of = functools.lru_cache(maxsize=1024)(Gemm.from_key)
+@functools.lru_cache(maxsize=1024)
+def gemm_of(key: str) -> Gemm:
+    """Most keys differ only in their sizes, so the other columns are checked once."""
+    options = json.loads(key)
+    m, n, k = sizes = options.pop("m"), options.pop("n"), options.pop("k")
+    if not (type(m) is type(n) is type(k) is int and min(sizes) >= 1 and max(sizes) <= MAX_SIZE):
+        return Gemm.from_key(key)  # which says what is wrong
+    unit = _unit_gemm(**options)
+    return resized(unit, m, n, k, unit.batch, unit.count)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _unit_gemm(**options: Any) -> Gemm:
+    return Gemm(1, 1, 1, **options)
 
 
 @functools.lru_cache(maxsize=4096)

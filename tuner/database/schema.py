@@ -21,6 +21,7 @@ _CONTEXT = """
 """
 _ADDED_IN_4 = (
     "CREATE INDEX IF NOT EXISTS trials_by_gpu ON trials (gpu)",
+    "CREATE INDEX IF NOT EXISTS safe_records ON records (workload, gpu) WHERE status = 'safe'",
     f"""CREATE TABLE IF NOT EXISTS unbuilt (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
         first_m INTEGER
@@ -40,7 +41,7 @@ _STATEMENTS = (
     f"""CREATE TABLE records (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
         binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL,
-        first_m INTEGER
+        first_m INTEGER, crc INTEGER
     )""",
     "CREATE INDEX records_by_workload ON records (workload, gpu)",
     """CREATE TABLE comparisons (
@@ -88,9 +89,11 @@ def format_of(connection: sqlite3.Connection) -> int:
 def mark_current(connection: sqlite3.Connection, path: Path) -> None:
     """Call it within a write's transaction. It brings an earlier format up to this one."""
     _check_format(connection, path)  # a newer release may have written since the file was opened
-    if (version := format_of(connection)) < FORMAT_VERSION:
-        if version < 4:
-            connection.execute("ALTER TABLE records ADD COLUMN first_m INTEGER")
+    present = {column[1] for column in connection.execute("PRAGMA table_info(records)")}
+    for name in ("first_m", "crc"):
+        if name not in present:
+            connection.execute(f"ALTER TABLE records ADD COLUMN {name} INTEGER")
+    if format_of(connection) < FORMAT_VERSION:
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     for statement in _ADDED_IN_4:
         connection.execute(statement)

@@ -69,14 +69,14 @@ class Database:
 
     def records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """The winners, in the order in which their workloads were first tuned."""
-        return self._records(gemm, gpu, "status != ?")
+        return self._records(gemm, gpu, "status != 'safe'")
 
     def safe_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """Each is stored under the `any_m` of its workloads."""
-        return self._records(gemm and gemm.any_m, gpu, "status = ?")
+        return self._records(gemm and gemm.any_m, gpu, "status = 'safe'")
 
     def _records(self, gemm: Gemm | None, gpu: Gpu | None, safety: str) -> list[Record]:
-        records = self._read("records", gemm, gpu, f"AND {safety} ORDER BY workload, id", Status.SAFE)
+        records = self._read("records", gemm, gpu, f"AND {safety} ORDER BY workload, id")
         if damaged := next((each for each in records if not each.is_built), None):
             raise DatabaseError(
                 f"{self._damage(damaged)}. To compile it again and go on with the rest, run: "

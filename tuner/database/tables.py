@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from tuner.database import columns
+from tuner.database import columns, kernels
 from tuner.database.rows import Record, Trial
 from tuner.database.schema import check_pages, connect, mark_current
 from tuner.errors import DatabaseError
@@ -50,11 +50,9 @@ class Tables:
         if created is not None:
             row["created"] = created
         if record.is_built:
-            checksum, cubin = columns.of_cubin(record.kernel.cubin)
-            row |= {
-                "binary": self._id("binaries", checksum, cubin=cubin),
-                **columns.of_plan(record.kernel.plan),
-            }
+            row |= kernels.pack(record.kernel)
+            cubin = row.pop("cubin")
+            row["binary"] = self._id("binaries", row.pop("checksum"), cubin=cubin)
             # The same decisions give the same cubin, so a damaged copy may be under its key.
             self.run("UPDATE binaries SET cubin = ?1 WHERE id = ?2 AND cubin != ?1", cubin, row["binary"])
         self.insert("records" if record.is_built else "unbuilt", row)

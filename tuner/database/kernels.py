@@ -1,0 +1,69 @@
+"""A record's binary and launch plan as columns, with their checksums."""
+
+import hashlib
+import sqlite3
+import zlib
+from typing import Any
+
+from tuner.database.rows import NO_KERNEL
+from tuner.errors import DatabaseError
+from tuner.plan import Kernel
+from tuner.plan.storage import plan_from_json, plan_to_json
+
+_PACKED = "cubin", "plan", "checksum", "plan_checksum"
+
+
+def pack(kernel: Kernel) -> dict[str, Any]:
+    plan = plan_to_json(kernel.plan)
+    packed = zlib.compress(kernel.cubin), plan, _checksum(kernel.cubin), _checksum(plan.encode())
+    return {**dict(zip(_PACKED, packed, strict=True)), "crc": _crc(*packed)}
+
+
+def unpack(row: sqlite3.Row, has_crc: bool) -> Kernel:
+    """`NO_KERNEL` if it is damaged. The CRC finds that in a tenth of the time that unpacking takes."""
+    packed = row["cubin"], row["plan"], row["checksum"], row["plan_checksum"]
+    try:
+        if not has_crc or row["crc"] != _crc(*packed):
+            return _checked(*packed)
+    except (TypeError, AttributeError):  # a column is missing, or has another type
+        return NO_KERNEL
+    kernel = object.__new__(_PackedKernel)
+    vars(kernel)["packed"] = packed
+    return kernel
+
+
+class _PackedKernel(Kernel):
+    """It is unpacked, and held to its SHA-256, when it is first used."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("cubin", "plan"):
+            raise AttributeError(name)
+        if (kernel := _checked(*vars(self)["packed"])) is NO_KERNEL:
+            raise DatabaseError("the database is damaged: a kernel fails its checksum")
+        vars(self).update(vars(kernel))
+        return getattr(kernel, name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and (self.cubin, self.plan) == (other.cubin, other.plan)
+
+    __hash__ = Kernel.__hash__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.cubin, self.plan)
+
+
+def _checked(compressed: bytes, plan: str, checksum: str, plan_checksum: str) -> Kernel:
+    try:
+        cubin = zlib.decompress(compressed)
+    except zlib.error:
+        return NO_KERNEL
+    is_sound = (_checksum(cubin), _checksum(plan.encode())) == (checksum, plan_checksum)
+    return Kernel(cubin, plan_from_json(plan)) if is_sound else NO_KERNEL
+
+
+def _checksum(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()
+
+
+def _crc(compressed: bytes, *texts: str) -> int:
+    return zlib.crc32("".join(texts).encode(), zlib.crc32(compressed))
