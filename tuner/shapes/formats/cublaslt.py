@@ -1,8 +1,8 @@
 """cuBLASLt's log, and hipBLASLt's trace, which copies its form."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from itertools import filterfalse
 from typing import NamedTuple
 
@@ -89,8 +89,8 @@ def _pick(line: str) -> str | None:
 def _product(call: str) -> Product:
     if len(_CALL.findall(call)) > 1:
         raise InputError("two calls have run together; give each process a log of its own")
-    fields = _fields(call.lower())
-    compute = _descriptor(fields, "computeDesc", "computeType")
+    fields = unique(_FIELD.findall(call.lower()))
+    compute = _descriptor(fields.get("computedesc", ""), "computeDesc", "computeType")
     a, b = (_operand(fields, compute, letter) for letter in "AB")
     out = _matrix(fields, "Ddesc")
     if (a.rows, a.columns, b.columns) != (out.rows, b.rows, out.columns):
@@ -123,17 +123,15 @@ def _product(call: str) -> Product:
     return _with_epilogue(product, compute, fields.get("cdesc", ""))
 
 
-def _fields(text: str) -> dict[str, str]:
-    return unique(_FIELD.findall(text))
-
-
-def _descriptor(fields: Mapping[str, str], name: str, *required: str) -> dict[str, str]:
-    if not fields.get(name.lower(), "").startswith("["):
+@functools.lru_cache(maxsize=16)
+def _descriptor(text: str, name: str, *required: str) -> Mapping[str, str]:
+    if not text.startswith("["):
         raise InputError(f"the call has no {name}=[...]; the line may be cut short")
-    text = fields[name.lower()][1:-1]
-    if stray := _FIELD.sub("", text).split():
-        raise InputError(f"{name} holds {quoted(stray[0])}, which is not a name and a value")
-    descriptor = _fields(text)
+    pairs = [word.partition("=") for word in text[1:-1].split()]
+    descriptor = unique([(field, value) for field, _, value in pairs])
+    if "" in descriptor.values():
+        stray = next(field for field, value in descriptor.items() if not value)
+        raise InputError(f"{name} holds {quoted(stray)}, which is not a name and a value")
     if descriptor.get("batchmode") == "grouped":
         raise UnsupportedError("a grouped product")
     for each in required:
@@ -143,7 +141,12 @@ def _descriptor(fields: Mapping[str, str], name: str, *required: str) -> dict[st
 
 
 def _matrix(fields: Mapping[str, str], name: str) -> _Sized:
-    given = _descriptor(fields, name, "type", "rows", "cols")
+    return _described(fields.get(name.lower(), ""), name)
+
+
+@functools.lru_cache(maxsize=16)
+def _described(text: str, name: str) -> _Sized:
+    given = _descriptor(text, name, "type", "rows", "cols")
     dtype = dtype_of("type", given["type"], _DTYPES, _FOREIGN_DTYPES)
     if unknown := [field for field in given if not _MATRIX_FIELD.fullmatch(field)]:
         raise UnsupportedError(f"a matrix with the field {quoted(unknown[0])}")
@@ -169,15 +172,16 @@ def _operand(fields: Mapping[str, str], compute: Mapping[str, str], letter: str)
 def _scaled(matrix: Matrix, compute: Mapping[str, str], letter: str) -> Matrix:
     mode = compute.get(f"{letter}scalemode", "scalar_32f")
     if mode == "outer_vec_32f":
-        return replace(matrix, has_scale_vector=True)
+        return matrix._replace(has_scale_vector=True)
     if mode != "scalar_32f":
         raise UnsupportedError(f"scales of the kind {quoted(mode.upper())}")
-    return replace(matrix, has_scale=not _NULL.fullmatch(compute.get(f"{letter}scalepointer", "0")))
+    is_absent = _NULL.fullmatch(compute.get(f"{letter}scalepointer", "0"))
+    return matrix if is_absent else matrix._replace(has_scale=True)
 
 
 def _with_epilogue(product: Product, compute: Mapping[str, str], c_descriptor: str) -> Product:
     if "device_vector" in compute.get("pointermode", ""):  # an alpha for each row
-        product = replace(product, a=replace(product.a, has_scale_vector=True))
+        product = product._replace(a=product.a._replace(has_scale_vector=True))
     name = compute.get("epilogue", "epilogue_default").removeprefix("rocblaslt_")
     if not name.startswith("epilogue_"):
         raise InputError(f"unknown epilogue {quoted(name.upper())}")
@@ -185,11 +189,11 @@ def _with_epilogue(product: Product, compute: Mapping[str, str], c_descriptor: s
     activation = "_".join(word for word in words if word not in ("bias", "ext")) or "default"
     if activation not in _ACTIVATIONS:
         raise UnsupportedError(f"the epilogue {quoted(name.upper())}")
-    product = replace(product, activation=_ACTIVATIONS[activation], has_bias="bias" in words)
+    product = product._replace(activation=_ACTIVATIONS[activation], has_bias="bias" in words)
     if product.has_bias and (word := compute.get("biasdatatype") or compute.get("biastype")):
-        return replace(product, bias_dtype=dtype_of("bias type", word, _BIAS_DTYPES, _FOREIGN_BIAS_DTYPES))
+        return product._replace(bias_dtype=dtype_of("bias type", word, _BIAS_DTYPES, _FOREIGN_BIAS_DTYPES))
     if product.has_bias and product.a.dtype in FLOAT8 and product.out.dtype not in HALVES:
-        return replace(product, bias_dtype="float16" if "type=r_16f" in c_descriptor else "bfloat16")
+        return product._replace(bias_dtype="float16" if "type=r_16f" in c_descriptor else "bfloat16")
     return product
 
 

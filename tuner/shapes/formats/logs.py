@@ -1,6 +1,7 @@
 """Pick the lines of one program out of a log that others write to as well."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from tuner.errors import InputError
@@ -59,13 +60,11 @@ def read_log(
         yield Notice(f"{others:,} lines state no call, and are passed over; the first is line {first_other}")
 
 
-def unique(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
+def unique(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:
     """Two processes that share a log can write into each other's lines."""
-    fields: dict[str, str] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise InputError(f"{quoted(name)} is given twice; two lines may have run together")
-        fields[name] = value
+    if len(fields := dict(pairs)) < len(pairs):
+        ((name, _),) = Counter(name for name, _ in pairs).most_common(1)
+        raise InputError(f"{quoted(name)} is given twice; two lines may have run together")
     return fields
 
 

@@ -1,10 +1,10 @@
 """A product as a BLAS library or CUTLASS states it, and its restatement with a row-major output."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tuner.errors import InputError
 from tuner.shapes.rows import BadRow, Item, Notice, Row, Unsupported
@@ -23,14 +23,14 @@ _EMPTY = "products with a size of 0 are left out"
 FULL_PRECISION = "float32 is read as tf32 only with --compute-dtype tf32"
 _AS_TF32 = "float32 products that allow fewer bits are read as tf32"
 _FAST_MATH = "float8 products with fast accumulation are read as fast_math"
+_notice = functools.lru_cache(maxsize=64)(Notice)
 
 
 class UnsupportedError(Exception):
     """The row is sound, but no `Gemm` can state it."""
 
 
-@dataclass(frozen=True)
-class Matrix:
+class Matrix(NamedTuple):
     """As the product uses it: A is m by k, B is k by n, and the output m by n."""
 
     dtype: str
@@ -42,7 +42,10 @@ class Matrix:
 
     @property
     def transposed(self) -> "Matrix":
-        return replace(self, row_major=not self.row_major)
+        return self._replace(row_major=not self.row_major)
+
+    def with_pitch(self, pitch: int) -> "Matrix":
+        return Matrix(self.dtype, self.row_major, pitch, *self[3:])  # far quicker than `_replace`
 
     def is_dense(self, rows: int, columns: int, batch: int) -> bool:
         runs, length = (rows, columns) if self.row_major else (columns, rows)
@@ -50,9 +53,8 @@ class Matrix:
         return not has_gaps and (batch == 1 or self.batch_stride in (None, rows * columns))
 
 
-@dataclass(frozen=True)
-class Product:
-    """activation(alpha · A · B + beta · C + bias), in the file's own terms. An empty type is not given."""
+class Product(NamedTuple):
+    """activation(alpha · A · B + beta · C + bias), in the file's own terms. An empty type is the default."""
 
     m: int
     n: int
@@ -60,7 +62,7 @@ class Product:
     a: Matrix
     b: Matrix
     out: Matrix
-    compute_dtype: str = ""
+    compute_dtype: str
     batch: int = 1
     alpha: float = 1
     beta: float = 0
@@ -73,80 +75,77 @@ class Product:
     remarks: tuple[str, ...] = ()  # what its reader assumed or dropped
 
     def columns(self) -> dict[str, Any]:
-        """The sizes, types and layouts in our terms, without the epilogue."""
-        ours = self._with_row_major_output()
-        columns = {
-            "m": ours.m,
-            "n": ours.n,
-            "k": ours.k,
-            "dtype": ours.a.dtype,
-            "b_dtype": ours.b.dtype,
-            "out_dtype": ours.out.dtype,
-            "compute_dtype": ours.compute_dtype,
-            "a_layout": "mk" if ours.a.row_major else "km",
-            "b_layout": "kn" if ours.b.row_major else "nk",
-            "batch": ours.batch,
-        }
-        return {name: value for name, value in columns.items() if value != ""}
+        """The sizes, types and layouts in our terms, without the epilogue.
 
-    def items(self, line: int, times: int) -> Iterator[Item]:
-        sizes = {"m": self.m, "n": self.n, "k": self.k, "the batch": self.batch, "the call count": self.calls}
-        for name, size in sizes.items():
-            if size < 0:
-                raise InputError(f"{name} must not be negative, and is {size}")
-        if 0 in sizes.values():
-            yield Notice(_EMPTY)
-            return
+        A column-major A·B is, in the same memory, the row-major product of B's and A's transposes.
+        """
+        swapped = not self.out.row_major
+        a, b = self._our_operands()
+        return {
+            "m": self.n if swapped else self.m,
+            "n": self.m if swapped else self.n,
+            "k": self.k,
+            "dtype": a.dtype,
+            "b_dtype": b.dtype,
+            "out_dtype": self.out.dtype,
+            "compute_dtype": self.compute_dtype,
+            "a_layout": "mk" if a.row_major != swapped else "km",
+            "b_layout": "kn" if b.row_major != swapped else "nk",
+            "batch": self.batch,
+        }
+
+    def row(self, line: int, times: int, remarks: list[str]) -> Row | None:
+        """Adds to `remarks` what it assumes or drops."""
+        m, n, k, batch = self.m, self.n, self.k, self.batch
+        if (least := min(m, n, k, batch, self.calls)) < 0:
+            raise InputError(f"a size or a count must not be negative, as {least} is")
+        if least == 0:
+            remarks.append(_EMPTY)
+            return None
         values = self.columns()
-        remarks = [*self.remarks, *self._dropped(), *_settle_precision(values)]
-        if epilogue := "+".join(self._steps()):
-            values["epilogue"] = epilogue
-        if self.fast_accumulation and values.get("dtype") in FLOAT8:
+        _settle_precision(values, remarks)
+        if steps := self._steps():
+            values["epilogue"] = "+".join(steps)
+        if self.fast_accumulation and values["dtype"] in FLOAT8:
             values["fast_math"] = True
             remarks.append(_FAST_MATH)
-        yield from map(Notice, remarks)
-        yield Row(line, values, times * self.calls)
+        if not (
+            self.a.is_dense(m, k, batch) and self.b.is_dense(k, n, batch) and self.out.is_dense(m, n, batch)
+        ):
+            remarks.append(STRIDES_DROPPED)
+        if self.alpha != 1 and not self.beta:
+            remarks.append(_ALPHA_DROPPED)
+        remarks += self.remarks
+        return Row(line, values, times * self.calls)
 
-    def _with_row_major_output(self) -> "Product":
-        """A column-major A·B is, in the same memory, the row-major product of B's and A's transposes."""
-        if self.out.row_major:
-            return self
-        a, b, out = self.b.transposed, self.a.transposed, self.out.transposed
-        return replace(self, m=self.n, n=self.m, a=a, b=b, out=out)
+    def _our_operands(self) -> tuple[Matrix, Matrix]:
+        return (self.a, self.b) if self.out.row_major else (self.b, self.a)
 
-    def _steps(self) -> Iterator[str]:
-        ours = self._with_row_major_output()
-        present = {
-            "scale": ours.a.has_scale or ours.b.has_scale,
-            "row_scale": ours.a.has_scale_vector,
-            "col_scale": ours.b.has_scale_vector,
-        }
-        yield from filter(present.get, present)
-        if self.beta:
-            yield _typed("addend", self.c_dtype)
+    def _steps(self) -> list[str]:
+        a, b = self._our_operands()
         if self.has_bias and self.out.row_major:
             raise UnsupportedError("a bias for each row of the output")
-        if self.has_bias:
-            yield _typed("bias", self.bias_dtype)
-        if self.activation:
-            yield self.activation
-        if self.out.has_scale and DTYPE_BITS[self.out.dtype] <= 8:  # the libraries scale no wider output
-            yield "scale"
-
-    def _dropped(self) -> Iterator[str]:
-        m, n, k = self.m, self.n, self.k
-        matrices = ((self.a, m, k), (self.b, k, n), (self.out, m, n))
-        if not all(matrix.is_dense(rows, columns, self.batch) for matrix, rows, columns in matrices):
-            yield STRIDES_DROPPED
-        if self.alpha != 1 and not self.beta:
-            yield _ALPHA_DROPPED
+        steps = (
+            (a.has_scale or b.has_scale) and "scale",
+            a.has_scale_vector and "row_scale",
+            b.has_scale_vector and "col_scale",
+            self.beta != 0 and _typed("addend", self.c_dtype),
+            self.has_bias and _typed("bias", self.bias_dtype),
+            self.activation,
+            self.out.has_scale and DTYPE_BITS[self.out.dtype] <= 8 and "scale",  # no wider output is scaled
+        )
+        return [step for step in steps if step]
 
 
-def product_items(line: int, times: int, read: Callable[..., Product | Notice], *row: Any) -> list[Item]:
-    """What comes of `read(*row)`, which gives a `Notice` for a row that it leaves out."""
+def product_items(line: int, times: int, read: Callable[..., Product | Notice], *parts: Any) -> list[Item]:
+    """What comes of `read(*parts)`, which gives a `Notice` for a row that it leaves out."""
     try:
-        result = read(*row)
-        return [result] if isinstance(result, Notice) else list(result.items(line, times))
+        result = read(*parts)
+        if isinstance(result, Notice):
+            return [result]
+        remarks: list[str] = []
+        row = result.row(line, times, remarks)
+        return [*map(_notice, remarks), *([row] if row else [])]
     except UnsupportedError as error:
         return [Unsupported(line, str(error), times)]
     except InputError as error:
@@ -183,9 +182,13 @@ def dtype_of(name: str, word: str, ours: Mapping[str, str], foreign: re.Pattern[
 
 def optional_whole(fields: Mapping[str, str], *names: str) -> int | None:
     """Under the first of its names that is there."""
-    return next((parse_whole(name, fields[name]) for name in names if name in fields), None)
+    for name in names:
+        if name in fields:
+            return parse_whole(name, fields[name])
+    return None
 
 
+@functools.lru_cache(maxsize=16)
 def parse_real(name: str, text: str, *, decimal_comma: bool = False) -> float:
     if not decimal_comma and _THOUSANDS_OR_FRACTION.fullmatch(text):
         raise InputError(f"{name} {text!r} is ambiguous, since ',' may mark thousands or a fraction")
@@ -199,18 +202,18 @@ def quoted(text: str) -> str:
     return repr(text) if len(text) <= _LONGEST_WORD else f"{text[:_LONGEST_WORD]!r}..."
 
 
-def _settle_precision(values: dict[str, Any]) -> Iterator[str]:
-    dtype, compute = values.get("dtype"), values.get("compute_dtype")
-    if compute is not None and compute not in COMPUTE_DTYPES:
+def _settle_precision(values: dict[str, Any], remarks: list[str]) -> None:
+    dtype, compute = values["dtype"], values["compute_dtype"]
+    if compute not in COMPUTE_DTYPES:
         raise UnsupportedError(f"sums in {compute}")
     if dtype == "tf32":
         values |= {name: "float32" for name, value in values.items() if value == "tf32"}
         values["compute_dtype"] = "tf32"
-    elif dtype == "float32" and compute in (None, "float32"):
-        values.pop("compute_dtype", None)  # which leaves it to the flag
-        yield FULL_PRECISION
+    elif dtype == "float32" and compute == "float32":
+        del values["compute_dtype"]  # which leaves it to the flag
+        remarks.append(FULL_PRECISION)
     elif dtype == "float32" and compute == "tf32":
-        yield _AS_TF32
+        remarks.append(_AS_TF32)
     elif compute == "tf32":
         values["compute_dtype"] = "float32"
 

@@ -1,7 +1,7 @@
 """PyTorch TunableOp's files of untuned products and of results."""
 
+import functools
 import re
-from dataclasses import replace
 
 from tuner.errors import InputError
 from tuner.shapes.formats.logs import is_log, read_log
@@ -10,14 +10,15 @@ from tuner.shapes.rows import Format
 from tuner.workload.dtypes import DTYPE_BITS
 
 _CELL_BOUNDARY = re.compile(r"[,;\t|]")
+_PLAIN = re.compile(r"[A-Za-z]{1,32}TunableOp_\w++,\w++(?=,|\Z)")  # as PyTorch writes it
 _ANY_OPERATOR = re.compile(r"[a-z]*tunableop_")
 _ANY_PARAMETERS = re.compile(r"[ntc]{2}_[0-9]")
 _OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.{1,99})_([ntc]{2})")
 _SIZE = "[0-9]{1,19}"
 _PARAMETERS = re.compile(
-    rf"(?P<layout>[ntc]{{2}})_(?P<m>{_SIZE})_(?P<n>{_SIZE})_(?P<k>{_SIZE})(_b_(?P<batch>{_SIZE}))?"
-    rf"(_ld_(?P<lda>{_SIZE})_(?P<ldb>{_SIZE})_(?P<ldc>{_SIZE}))?"
-    r"(_rw_(?P<rowwise>[01]))?(_bias_(?P<bias>\w{1,32}))?"
+    rf"(?P<layout>[ntc]{{2}})_(?P<m>{_SIZE})_(?P<n>{_SIZE})_(?P<k>{_SIZE})(?:_b_(?P<batch>{_SIZE}))?"
+    rf"(?:_ld_(?P<lda>{_SIZE})_(?P<ldb>{_SIZE})_(?P<ldc>{_SIZE}))?"
+    r"(?:_rw_(?P<rowwise>[01]))?(?:_bias_(?P<bias>\w{1,32}))?"
 )
 _TYPE_BOUNDARY = re.compile(r"_(?!e[0-9]m)")
 _DTYPES = {name: name for name in DTYPE_BITS} | {"half": "float16", "float": "float32", "double": "float64"}
@@ -29,6 +30,8 @@ _UNRECORDED_BIAS = "this release of TunableOp records no bias for scaled product
 
 
 def _pick(line: str) -> str | None:
+    if plain := _PLAIN.match(line):
+        return plain[0].lower()
     cells = [cell.strip(" \"'").lower() for cell in _CELL_BOUNDARY.split(line, 2)[:2]]
     if cells[0] == "validator" and cells[1:]:
         return ""
@@ -42,35 +45,36 @@ def _is_certain(line: str) -> str | None:
 
 
 def _product(call: str) -> Product:
-    first, _, second = call.partition(",")
-    if (operator := _OPERATOR.fullmatch(first)) is None:
-        raise InputError(f"{quoted(first)} is not an operator such as GemmTunableOp_Half_TN")
-    if (given := _PARAMETERS.fullmatch(second)) is None:
-        raise InputError(f"{quoted(second)} is not a product such as tn_1536_24_512_ld_512_512_1536")
-    kind, types, layout = operator.groups()
-    if layout != given["layout"]:
-        raise InputError(f"the operator says {layout.upper()}, but its parameters say {given['layout']}")
+    operator, _, parameters = call.partition(",")
+    if (given := _PARAMETERS.fullmatch(parameters)) is None:
+        raise InputError(f"{quoted(parameters)} is not a product such as tn_1536_24_512_ld_512_512_1536")
+    layout, m, n, k, batch, lda, ldb, ldc, rowwise, bias = given.groups()
+    kind = _kind(operator, layout, batch is not None, rowwise, bias)
+    a, b, out = kind.a, kind.b, kind.out
+    if lda:
+        a, b, out = a.with_pitch(int(lda)), b.with_pitch(int(ldb)), out.with_pitch(int(ldc))
+    return kind._replace(m=int(m), n=int(n), k=int(k), a=a, b=b, out=out, batch=int(batch or 1))
+
+
+@functools.lru_cache(maxsize=64)
+def _kind(name: str, layout: str, is_batched: bool, rowwise: str | None, bias: str | None) -> Product:
+    """A product that still lacks its sizes."""
+    if (operator := _OPERATOR.fullmatch(name)) is None:
+        raise InputError(f"{quoted(name)} is not an operator such as GemmTunableOp_Half_TN")
+    kind, types, own_layout = operator.groups()
+    if own_layout != layout:
+        raise InputError(f"the operator says {own_layout.upper()}, but its parameters say {layout.upper()}")
     is_scaled = kind == "scaledgemm"
-    if bool(given["batch"]) != (kind == "gemmstridedbatched") or (
-        not is_scaled and (given["rowwise"] or given["bias"])
-    ):
-        raise InputError(f"the parameters {quoted(second)} are those of another operator")
+    if is_batched != (kind == "gemmstridedbatched") or (not is_scaled and (rowwise or bias)):
+        raise InputError("the parameters are those of another operator")
     # Unlike the sizes, the types are in PyTorch's order: the first is that of BLAS's B.
     b_dtype, a_dtype, out_dtype = _dtypes(types, is_scaled)
-    lda, ldb, ldc = (int(given[name]) if given[name] else None for name in ("lda", "ldb", "ldc"))
+    a, b = operand(a_dtype, "transa", layout[0]), operand(b_dtype, "transb", layout[1])
+    sums = "float64" if a_dtype == "float64" else "float32"
     product = Product(
-        int(given["m"]),
-        int(given["n"]),
-        int(given["k"]),
-        a=operand(a_dtype, "transa", layout[0], lda),
-        b=operand(b_dtype, "transb", layout[1], ldb),
-        out=Matrix(out_dtype, pitch=ldc),
-        compute_dtype="float64" if a_dtype == "float64" else "float32",
-        batch=int(given["batch"] or 1),
-        has_bias=kind == "gemmandbias",
-        remarks=(_UNRECORDED,),
+        0, 0, 0, a, b, Matrix(out_dtype), sums, has_bias=kind == "gemmandbias", remarks=(_UNRECORDED,)
     )
-    return _scaled(product, given["rowwise"], given["bias"]) if is_scaled else product
+    return _scaled(product, rowwise, bias) if is_scaled else product
 
 
 def _dtypes(types: str, is_scaled: bool) -> list[str]:
@@ -86,16 +90,16 @@ def _dtypes(types: str, is_scaled: bool) -> list[str]:
 
 def _scaled(product: Product, rowwise: str | None, bias: str | None) -> Product:
     a, b = (
-        replace(matrix, has_scale=rowwise != "1", has_scale_vector=rowwise == "1")
+        matrix._replace(has_scale=rowwise != "1", has_scale_vector=rowwise == "1")
         for matrix in (product.a, product.b)
     )
     assumed = [
         remark for remark, said in ((_UNRECORDED_SCALES, rowwise), (_UNRECORDED_BIAS, bias)) if not said
     ]
-    product = replace(product, a=a, b=b, remarks=(*product.remarks, *assumed))
+    product = product._replace(a=a, b=b, remarks=(*product.remarks, *assumed))
     if bias is None or bias == "none":
         return product
-    return replace(product, has_bias=True, bias_dtype=dtype_of("bias", bias, _DTYPES, _FOREIGN_DTYPES))
+    return product._replace(has_bias=True, bias_dtype=dtype_of("bias", bias, _DTYPES, _FOREIGN_DTYPES))
 
 
 FORMAT = Format(

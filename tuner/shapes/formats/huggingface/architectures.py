@@ -20,7 +20,7 @@ class Architecture:
     is_encoder: bool = False  # its head depends on the task
     has_experts: bool = False
     has_latent_attention: bool = False
-    has_groups: bool = True  # it heeds `num_key_value_heads` and `head_dim`
+    ignores: tuple[str, ...] = ()  # keys that would change other models
     b_layout: str = "nk"
     defaults: Mapping[str, int] = field(default_factory=dict)  # for the keys that a file leaves out
     keys: Mapping[str, str] = field(default_factory=dict)  # its own names for Llama's
@@ -33,12 +33,12 @@ def _with(architecture: Architecture, **defaults: int) -> Architecture:
 _PLAIN = Architecture()
 _ATTENTION_BIAS = Architecture("attention_bias", "attention_bias")
 _LLAMA = replace(_ATTENTION_BIAS, mlp_bias="mlp_bias")
-_QWEN2 = Architecture(qkv_bias=True)
+_QWEN2_VL = Architecture(qkv_bias=True, ignores=(HEAD_DIM,), defaults={KEY_VALUE_HEADS: 8})
 _QWEN3 = _with(_ATTENTION_BIAS, num_key_value_heads=32, head_dim=128)
 _GEMMA2 = _with(_ATTENTION_BIAS, num_key_value_heads=4, head_dim=256)
 _EXPERTS = replace(_ATTENTION_BIAS, has_experts=True)
 _DEEPSEEK = Architecture(has_experts=True, has_latent_attention=True)
-_CLASSIC = Architecture(True, True, True, is_gated=False, has_groups=False)
+_CLASSIC = Architecture(True, True, True, is_gated=False, ignores=(KEY_VALUE_HEADS, HEAD_DIM))
 _BERT = replace(_CLASSIC, is_encoder=True)
 _GPT2_KEYS = {
     "hidden_size": "n_embd",
@@ -75,7 +75,7 @@ ARCHITECTURES = {
     "olmoe": _EXPERTS,
     "phi": Architecture(True, True, True, head_bias=True, is_gated=False),
     "phi3": Architecture(is_fused=True),
-    "qwen2": _with(_QWEN2, num_key_value_heads=32),
+    "qwen2": Architecture(qkv_bias=True, defaults={KEY_VALUE_HEADS: 32}),
     "qwen2_moe": Architecture("qkv_bias", has_experts=True, defaults={KEY_VALUE_HEADS: 16, "qkv_bias": True}),
     "qwen3": _QWEN3,
     "qwen3_moe": _with(_EXPERTS, num_key_value_heads=4),
@@ -86,7 +86,5 @@ ARCHITECTURES = {
         "use_bias", "use_bias", "use_bias", is_gated=False, defaults={KEY_VALUE_HEADS: 2, "use_bias": True}
     ),
     "xlm-roberta": _BERT,
-    **dict.fromkeys(
-        ("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _with(_QWEN2, num_key_value_heads=8)
-    ),
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), _QWEN2_VL),
 }

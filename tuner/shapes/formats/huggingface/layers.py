@@ -84,7 +84,9 @@ class Model:
         """The query heads, the key heads, and a head's width."""
         heads = self._size(_HEADS)
         groups, width = (
-            self._size(key) if self._architecture.has_groups and self._value(key) is not None else None
+            self._size(key)
+            if key not in self._architecture.ignores and self._value(key) is not None
+            else None
             for key in (KEY_VALUE_HEADS, HEAD_DIM)
         )
         if width is None and self._hidden % heads:

@@ -1,5 +1,6 @@
 """Command lines for `hipblaslt-bench` and `rocblas-bench`. They are split into words, and never run."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator
 
@@ -13,7 +14,8 @@ from tuner.shapes.rows import Format, Notice
 _COMMAND = re.compile(r"(?:hipblaslt|rocblas)-bench(?:\.exe)?[\"']?\s++(?=[-\\])")
 _SHELL_SYNTAX = re.compile(r"[|;&<>#]")
 _REDIRECTED = re.compile(r"\s[0-9]\Z")
-_OPTION = re.compile(r"--?([a-z]\w*)(?:=(.*))?")
+_OPTION = re.compile(r"--?([a-z]\w*)")
+_BEFORE_OPTION = re.compile(r"\s(?=--?[a-z])")
 _LONG_NAMES = {
     "sizem": "m",
     "sizen": "n",
@@ -53,8 +55,8 @@ def _joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
 def _product(command: str) -> Product | Notice:
     if len(_COMMAND.findall(command)) > 1:
         raise InputError("the line holds two commands; give each a line of its own")
-    program, *words = _before_shell_syntax(command.lower()).split()
-    given = unique(_options(words))
+    program, *rest = _before_shell_syntax(command.lower()).split(maxsplit=1)
+    given = unique(_options("".join(rest)))
     if idle := [name for name in _NO_CALL if name in given]:
         return Notice(f"commands with --{idle[0]} state no product, and are left out")
     is_rocblas = program.startswith("rocblas")
@@ -81,22 +83,21 @@ def _before_shell_syntax(command: str) -> str:
     return _REDIRECTED.sub("", command[: syntax.start()])
 
 
-def _options(words: list[str]) -> Iterator[tuple[str, str]]:
+def _options(text: str) -> list[tuple[str, str]]:
+    return [_option(each) for each in _BEFORE_OPTION.split(text) if each.strip()]
+
+
+@functools.lru_cache(maxsize=256)
+def _option(text: str) -> tuple[str, str]:
     """A switch has an empty value."""
-    name, value = "", None
-    for word in words:
-        if option := _OPTION.fullmatch(word):
-            if name:
-                yield name, (value or "").strip("\"'")
-            name, value = _LONG_NAMES.get(option[1], option[1]), option[2]
-            if re.fullmatch(r"[mnk][0-9]+", name):
-                raise InputError(f"write {quoted(word)} with a space before the size")
-        elif name and value is None:
-            value = word
-        else:
-            raise InputError(f"{quoted(word)} is neither an option nor the value of one")
-    if name:
-        yield name, (value or "").strip("\"'")
+    first, *values = text.replace("=", " ", 1).split() or ["="]
+    if not (option := _OPTION.fullmatch(first)) or values[1:]:
+        raise InputError(
+            f"{quoted(values[1] if option else first)} is neither an option nor the value of one"
+        )
+    if re.fullmatch(r"[mnk][0-9]+", option[1]):
+        raise InputError(f"write {quoted(first)} with a space before the size")
+    return _LONG_NAMES.get(option[1], option[1]), "".join(values).strip("\"'")
 
 
 FORMAT = Format(

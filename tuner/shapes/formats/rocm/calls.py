@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 from tuner.errors import InputError
 from tuner.shapes.formats.products import (
@@ -81,7 +80,7 @@ def read_call(arguments: Arguments, *, is_rocblas: bool, assumed: tuple[str, ...
         assumed += (f"batch_count is dropped for {function}, which takes no batch",)
         arguments = {**arguments, "batch_count": "1"}
     product = _product(arguments, is_rocblas)
-    return replace(product, remarks=(*assumed, *product.remarks))
+    return product._replace(remarks=(*assumed, *product.remarks))
 
 
 def _product(arguments: Arguments, is_rocblas: bool) -> Product:
@@ -92,7 +91,7 @@ def _product(arguments: Arguments, is_rocblas: bool) -> Product:
             raise UnsupportedError(cause)
     a, b = (_operand(arguments, letter) for letter in "ab")
     if _is_on(arguments, "scalealpha_vector"):
-        a = replace(a, has_scale_vector=True)
+        a = a._replace(has_scale_vector=True)
     beta = parse_real("beta", arguments.get("beta", "0"))
     has_bias = _is_on(arguments, "bias_vector")  # a type is logged even where there is no bias
     has_bias_type = has_bias and arguments.get("bias_type", "default") != "default"
@@ -140,7 +139,7 @@ def _operand(arguments: Arguments, letter: str) -> Matrix:
     if kind not in (0, 1, 2):
         raise UnsupportedError("scales for blocks")
     stride = optional_whole(arguments, f"stride_{letter}")
-    return replace(matrix, batch_stride=stride, has_scale=kind == 1, has_scale_vector=kind == 2)
+    return matrix._replace(batch_stride=stride, has_scale=kind == 1, has_scale_vector=kind == 2)
 
 
 def _output(arguments: Arguments) -> Matrix:

@@ -1,5 +1,6 @@
 """Profiles: YAML with a mapping on each line. Only that form is parsed, so no tag or anchor has an effect."""
 
+import functools
 import re
 
 from tuner.errors import InputError
@@ -31,10 +32,11 @@ def _product(mapping: str) -> Product | Notice:
         raise InputError("the call's { is not closed on its line; the line may be cut short")
     if "{" in inside + after:
         raise InputError("the line holds a second {; give each call a line of its own")
-    arguments = unique(_pair(text) for text in inside.split(",") if text.strip())
+    arguments = unique([_pair(text) for text in inside.split(",") if text.strip()])
     return read_call(arguments, is_rocblas=arguments.get("function") != "matmul")
 
 
+@functools.lru_cache(maxsize=256)
 def _pair(text: str) -> tuple[str, str]:
     name, colon, value = (part.strip().strip("\"'") for part in text.partition(":"))
     if not (name and colon and value):
