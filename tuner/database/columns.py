@@ -78,7 +78,10 @@ def _unit_gemm(**options: Any) -> Gemm:
 
 @functools.lru_cache(maxsize=4096)
 def _schedule(text: str) -> Schedule:
-    return Schedule.from_json(json.loads(text))
+    decisions = json.loads(text)
+    rule = decisions.pop("rule")
+    is_canonical = set(map(type, decisions.values())) <= {int}
+    return Schedule(rule, tuple(sorted(decisions.items()))) if is_canonical else Schedule.of(rule, decisions)
 
 
 @functools.lru_cache

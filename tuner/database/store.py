@@ -71,12 +71,18 @@ class Database:
         """The winners, in the order in which their workloads were first tuned."""
         return self._records(gemm, gpu, "status != 'safe'")
 
+    def records_near(self, gemm: Gemm) -> list[Record]:
+        """The winners with its N and K, among which are all that could serve it."""
+        sizes = "json_extract(key, '$.n') = ? AND json_extract(key, '$.k') = ?"
+        condition = f"status != 'safe' AND workload IN (SELECT id FROM workloads WHERE {sizes})"
+        return self._records(None, None, condition, gemm.n, gemm.k)
+
     def safe_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """Each is stored under the `any_m` of its workloads."""
         return self._records(gemm and gemm.any_m, gpu, "status = 'safe'")
 
-    def _records(self, gemm: Gemm | None, gpu: Gpu | None, safety: str) -> list[Record]:
-        records = self._read("records", gemm, gpu, f"AND {safety} ORDER BY workload, id")
+    def _records(self, gemm: Gemm | None, gpu: Gpu | None, condition: str, *values: int) -> list[Record]:
+        records = self._read("records", gemm, gpu, f"AND {condition} ORDER BY workload, id", *values)
         if damaged := next((each for each in records if not each.is_built), None):
             raise DatabaseError(
                 f"{self._damage(damaged)}. To compile it again and go on with the rest, run: "
