@@ -47,6 +47,13 @@ def test_unsupported_rows_are_listed_and_the_rest_goes_on(run):
     assert notes[3].startswith("list:3: unsupported: dtype must be one of")
 
 
+def test_tuning_goes_on_past_a_row_that_is_left_out(run):
+    status, out, _ = run(
+        "m,n,k,dtype\n1,2,3,fp4\n64,64,64,half\n", "tune list --target h100 --trials 0 --json"
+    )
+    assert (status, json.loads(out)["status"]) == (1, "predicted")
+
+
 def test_a_list_that_is_printed_whole_is_a_success(run):
     assert run("m,n,k,dtype\n4,5,6,double\n", "shapes list")[0] == 0
 

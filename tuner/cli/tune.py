@@ -9,13 +9,13 @@ import typer
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.result import Result
 from tuner.cli import output
-from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, with_column_flags
+from tuner.cli.options import TARGET_NAMES, Db, Json, MRanges, Sources, read_sources, with_column_flags
 from tuner.database import DEFAULT_PATH
 from tuner.hardware import Gpu
 from tuner.plan import Schedule
 from tuner.rules.families import describe, families_named
 from tuner.search.constraint import Constraint
-from tuner.shapes import m_ranges, read_shapes
+from tuner.shapes import Options, m_ranges
 
 
 @with_column_flags
@@ -44,10 +44,12 @@ def tune(
     ] = None,
     *,
     columns: dict[str, Any],
+    reading: Options,
 ) -> None:
     """Tune each shape, and store the winners."""
     ranges, constraint = None if m is None else m_ranges(m), Constraint.of(fix)
-    gemms = read_shapes(sources or [], columns, output.note, any_m=ranges is not None)
+    listed = read_sources(sources or [], columns, reading, m)
+    gemms = listed.gemms
     # XGBoost and the CUDA bindings take a second to import, which no other command needs.
     from tuner.api.machine import find_machine
     from tuner.api.ranges import anchored
@@ -71,7 +73,7 @@ def tune(
     if run.budget.interrupted:
         output.note("Interrupted. What was measured is kept, and the same command goes on from there.")
         raise typer.Exit(output.INTERRUPTED)
-    raise typer.Exit(int(any(result.schedule is None for result in results)))
+    raise typer.Exit(int(listed.left_out > 0 or any(result.schedule is None for result in results)))
 
 
 def _print_results(results: list[Result], gpu: Gpu, as_json: bool) -> None:

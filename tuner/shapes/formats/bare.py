@@ -17,6 +17,7 @@ _TIMES = re.compile(r"[xX×*]")
 _THREE_NUMBERS = re.compile(r"[0-9]([\sxX×*\"']++[+-]?[0-9][0-9.,]*+){2}")
 _WORD = re.compile(r"[^\W\d_xX]{2}")
 _ORDER = re.compile(r"(?<![a-z])([mnk])[\Wx]{1,8}([mnk])[\Wx]{1,8}([mnk])(?![a-z])", re.IGNORECASE)
+_NOT_THE_SIZES = "this may be a header, but does not name m, n and k; rename them, or start a title with #"
 
 
 def _detect(head: Sequence[str]) -> bool:
@@ -24,28 +25,41 @@ def _detect(head: Sequence[str]) -> bool:
     header = find_header(head)
     if isinstance(header, Header) and len(header.cells) > 3 and len(first.split(header.delimiter)) > 3:
         return False
-    return _THREE_NUMBERS.search(first) is not None and first.lstrip(_WRAPPING + "+-")[:1].isdigit()
+    has_sizes = any(_THREE_NUMBERS.search(line) for line in head if not is_comment(line))
+    return has_sizes and first.lstrip(_WRAPPING + "+-")[:1].isdigit() and not _is_delimited(first)
+
+
+def _is_delimited(line: str) -> bool:
+    return len(re.split("[,;|]", line)) > 2 and not _THREE_NUMBERS.search(line)
 
 
 def _holds_data(line: str) -> bool:
     """Rather than a title, a comment or the order of the sizes."""
     if is_comment(line) or not re.search("[0-9]", line):
         return False
+    numbers = sum(part.isdigit() for part in _TIMES.sub(" ", line).split())
+    if numbers > 1 and line.lstrip()[0].isdigit():
+        return True
     return not _WORD.search(line) or _THREE_NUMBERS.search(line) is not None
 
 
 def _read(document: Document, options: Options) -> Iterator[Item]:
     lines, order = document.lines(), "mnk"
+    may_be_header = None
     for number, text in lines:
         if _holds_data(text):
+            if may_be_header and not _TIMES.search(text):
+                yield BadRow(may_be_header, _NOT_THE_SIZES)
             yield from _rows(chain([(number, text)], lines), order)
         elif (named := _order_in(text)) and not _WORD.search(text):
-            order = named
+            order, may_be_header = named, None
             if order != "mnk":
                 yield Notice(f"the sizes are read as {' '.join(order.upper())}, as a line above them says")
         elif named and named != order:
             yield _other_order(number, named)
         elif text.strip(_WRAPPING) and not is_comment(text):
+            is_like_names = len(text.split()) == 3 or "\t" in text.strip()
+            may_be_header = number if is_like_names and not named else None
             yield Notice("ignored the text above the first size", number)
 
 
