@@ -2,6 +2,7 @@ import gzip
 import itertools
 import json
 import lzma
+import shutil
 import statistics
 import sys
 from dataclasses import asdict, replace
@@ -203,3 +204,15 @@ def test_bad_input_is_named(tmp_path, tuner, monkeypatch, content, arguments, ca
     Path("given").write_bytes(content)
     status, _, error = tuner(*arguments, "given")
     assert status == 2 and cause in error and list(Path().iterdir()) == [Path("given")]
+
+
+def test_the_manuals_commands_run_on_a_clones_logs(tmp_path, rows, tuner, monkeypatch):
+    pytest.importorskip("matplotlib")
+    manual = (LOG.parents[1] / "docs" / "model.md").read_text().splitlines()
+    commands = [line.split()[2:] for line in manual if line.startswith("tuner model ")]
+    (tmp_path / "logs").mkdir()
+    written(tmp_path / "logs" / "some-trials.jsonl", rows[:40] + rows[128:168])
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shipped, "PATH", Path(shutil.copy(shipped.PATH, tmp_path)))
+    assert [tuner(*command)[0] for command in commands] == [0, 0, 0]
+    assert shipped.load(shipped.PATH).notes.workloads == 2
