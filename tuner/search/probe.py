@@ -15,6 +15,7 @@ from tuner.search.evolution import Evolution
 from tuner.search.finalists import close_trials, heat_scores
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
+from tuner.search.shipped import prior_for_searching
 from tuner.search.space import Space
 from tuner.workload.gemm import MAX_SIZE
 
@@ -43,7 +44,7 @@ class Proposer:
 
     def candidates(self, ledger: Ledger) -> list[Schedule]:
         if self._probes % PROBES_TO_A_FIT == 0:
-            self._model = CostModel(ledger.history(), self._seed)
+            self._model = CostModel(ledger.history(), self._seed, prior_for_searching(ledger.gpu))
         self._probes += 1
         evolution = Evolution(ledger.space, self._model, Random(f"{self._seed} {ledger.gemm.key}"))
         for failed in ledger.trials.keys() - ledger.times_us().keys():
