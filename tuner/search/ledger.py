@@ -1,5 +1,6 @@
 """One workload's trials and records: which are still current, and what they leave to do."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -19,6 +20,8 @@ HISTORY_TRIALS = 4000  # the newest, from which a search starts
 # What each rule family's trials are made in today.
 Environments = Mapping[str, Environment]
 _Row = TypeVar("_Row", Trial, Record)
+# Successive shapes learn from nearly the same trials.
+_remembered_features = functools.lru_cache(maxsize=2 * HISTORY_TRIALS)(features_of)
 
 
 class Ledger:
@@ -123,7 +126,7 @@ class Ledger:
         for trial in self.database.trials(gpu=self.gpu, newest=HISTORY_TRIALS):
             if trial.time_us is not None and trial.gemm != self.gemm and self.is_current(trial):
                 groups[trial.gemm].append(
-                    Sample(features_of(trial.gemm, trial.schedule, self.gpu), trial.time_us)
+                    Sample(_remembered_features(trial.gemm, trial.schedule, self.gpu), trial.time_us)
                 )
         return list(groups.values())
 
