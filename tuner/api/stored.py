@@ -46,7 +46,7 @@ def best_record(
     with Database(db) as database:
         records, safe = (
             [record for record in stored if target is None or names_card(target, record.gpu)]
-            for stored in (best_records(database.records()), database.safe_records())
+            for stored in (best_records(database.records_near(gemm)), database.safe_records())
         )
         if (span := _span_of(gemm, records, safe, machine)) is None:
             is_card_known = target is not None or machine.driver
