@@ -91,6 +91,13 @@ def test_a_winner_is_served_only_if_it_beats_whatever_served_before(db, standing
     assert (fixed.schedule in served(db).get(gemm, ())) == (not fixed.reason) == (slow_us < 5)
 
 
+def test_a_borrowed_record_is_defended_beside_a_prediction_too(db):
+    tune(db, [GEMM], FakeJobs(), machine=ABSENT, rules="mma")
+    tune(db, [replace(GEMM, m=70)], FakeJobs(), trials=2, rules="mma")
+    (fixed,) = tune(db, [GEMM], finals_with_slow_at(7.0), trials=2, rules="mma", constraint=SLOW)
+    assert fixed.reason == "not stored: the record that already serves this shape is faster"
+
+
 def test_the_next_finalists_come_up_when_only_the_standing_record_passes(db):
     tune(db, [GEMM], FakeJobs(), trials=2, rules="mma")
     jobs = FakeJobs(

@@ -159,7 +159,7 @@ def card_failure(error: Exception) -> str:
 def _not_served(record: Record, own: list[Record]) -> str:
     if record.status is Status.PREDICTED:
         return "not stored: a prediction with fixed decisions displaces no record"
-    if not own:
+    if not own or own[0].time_us is None:
         return "not stored: the record that already serves this shape is faster"
     return f"not served: the standing record takes {own[0].time_us:.2f} µs"
 
