@@ -159,7 +159,7 @@ def test_a_bad_line_is_named(read, cause):
 def test_other_output_is_passed_over_and_counted(read):
     gemm = read.one(f"loading\n\n{call()}(worker pid=9) {call()}step 1: loss=0.5\n\x1b[1m40%\r{call()}")
     assert (gemm, gemm.count) == (GEMM, 3)
-    assert read.notices == ["log: 3 lines state no call, and are passed over; the first is line 1"]
+    assert read.notices == ["log: 3 lines from line 1 on are no calls in this format, and are passed over"]
 
 
 def test_counts_from_uniq(read):

@@ -48,6 +48,11 @@ def test_llama(read, layers):
     ]
 
 
+def test_without_a_depth_one_layer_is_counted(read, layers):
+    assert [count for _, _, count in layers(config(without=["num_hidden_layers"]))] == [2, 2, 2, 1, 1]
+    assert read.said("those of one layer") == 1
+
+
 def test_tensor_parallelism_copies_key_heads_and_pads_the_vocabulary(read, layers):
     expected = [(128, 512, 3), (64, 512, 6), (512, 128, 3), (352, 512, 6), (512, 352, 3), (2001, 512, 1)]
     assert layers(config(vocab_size=8001), tensor_parallel=4) == expected and read.said("rounded up") == 1

@@ -25,11 +25,12 @@ GEMM = Gemm(24, 1536, 512, "bfloat16", b_layout="nk")
     [
         LOGGED,
         PROFILED,
+        HIP.replace(" --transA", "\n  --transA").replace(" -r", "\n-r"),
         f"#!/bin/sh\n# one layer\nX=1 /opt/rocm/bin/{HIP} -v 2>&1 | tee -a out",
         HIP.replace(" --transA", " \\\n    --transA") + " # -m 1",
         "hipblaslt-bench --sizem=1536 --sizen 24 --sizek '512' --transA C --precision bf16_r --transB N>o",
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_a_logged_bias_type_is_no_bias_and_nothing_is_assumed(read, text):
     assert (read(text), read.notices) == ([GEMM], [])

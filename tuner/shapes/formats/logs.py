@@ -55,9 +55,11 @@ def read_log(
         text, factor = (call[repeats.end() :], int(repeats[1])) if repeats else (call, 1)
         yield from product_items(number, times * factor, read, text)
     if others == 1:
-        yield Notice(f"line {first_other} states no call, and is passed over")
+        yield Notice(f"line {first_other} is no call in this format, and is passed over")
     elif others:
-        yield Notice(f"{others:,} lines state no call, and are passed over; the first is line {first_other}")
+        yield Notice(
+            f"{others:,} lines from line {first_other} on are no calls in this format, and are passed over"
+        )
 
 
 def unique(pairs: Sequence[tuple[str, str]]) -> dict[str, str]:

@@ -9,6 +9,7 @@ from tuner.shapes.formats.products import quoted
 from tuner.workload.gemm import MAX_SIZE
 
 _HEADS = "num_attention_heads"
+_DEPTH = "num_hidden_layers"
 _INNER = "intermediate_size"
 _EXPERT_KEYS = ("num_local_experts", "num_experts", "n_routed_experts")
 _MAX_LAYERS = 2**16
@@ -44,7 +45,10 @@ class Model:
         self._config, self._architecture, self._cards, self._fused = config, architecture, cards, fused
         self.remarks: list[str] = []
         self._hidden = self._size("hidden_size")
-        self._depth = self._size("num_hidden_layers", most=_MAX_LAYERS)
+        has_depth = self._value(_DEPTH) is not None
+        self._depth = self._size(_DEPTH, most=_MAX_LAYERS) if has_depth else 1
+        if not has_depth:
+            self.remarks.append(f"there is no {self._key(_DEPTH)}, so the counts are those of one layer")
 
     def attention(self) -> Iterator[Linear | Unknown]:
         if self._config.get("add_cross_attention"):

@@ -8,10 +8,12 @@ from tuner.errors import InputError
 from tuner.shapes.formats.logs import counted, is_log, read_log, unique
 from tuner.shapes.formats.products import Product, quoted
 from tuner.shapes.formats.rocm.calls import read_call
+from tuner.shapes.formats.table.records import is_comment
 from tuner.shapes.limits import MAX_LINE_CHARACTERS
 from tuner.shapes.rows import Format, Notice
 
 _COMMAND = re.compile(r"(?:hipblaslt|rocblas)-bench(?:\.exe)?[\"']?\s++(?=[-\\])")
+_WRAPPED = re.compile(r"\s*+(--[a-zA-Z]|-[mnkrf] )")
 _SHELL_SYNTAX = re.compile(r"[|;&<>#]")
 _REDIRECTED = re.compile(r"\s[0-9]\Z")
 _OPTION = re.compile(r"--?([a-z]\w*)")
@@ -40,19 +42,30 @@ def _pick(line: str) -> str | None:
 
 
 def _joined(lines: Iterable[tuple[int, str]]) -> Iterator[tuple[int, str]]:
-    """A backslash continues a command, which then has the number of its first line."""
-    rest = iter(lines)
-    for number, line in rest:
-        parts, size = [line], len(line)
-        if "\\" in line and _pick(line):
-            while parts[-1].rstrip().endswith("\\") and size <= MAX_LINE_CHARACTERS:
-                parts[-1] = parts[-1].rstrip()[:-1]
-                parts.append(next(rest, (0, ""))[1])
-                size += len(parts[-1])
-        yield number, " ".join(parts)
+    """A command goes on after a backslash, and where an editor has wrapped it before an option."""
+    first, size, is_open = 0, 0, False
+    parts: list[str] = []
+    for number, line in lines:
+        if parts and not (is_open or _WRAPPED.match(line)):
+            yield first, " ".join(parts)
+            parts = []
+        if not parts:
+            if "-bench" not in line or is_comment(line):
+                yield number, line
+                continue
+            first, size = number, 0
+        text = line.rstrip()
+        is_open = text.endswith("\\")
+        if size <= MAX_LINE_CHARACTERS:  # enough to be refused
+            parts.append(text.removesuffix("\\"))
+            size += len(parts[-1]) + 1
+    if parts:
+        yield first, " ".join(parts)
 
 
 def _product(command: str) -> Product | Notice:
+    if len(command) > MAX_LINE_CHARACTERS // 2:
+        raise InputError(f"the command is longer than the limit of {MAX_LINE_CHARACTERS // 2:,} characters")
     if len(_COMMAND.findall(command)) > 1:
         raise InputError("the line holds two commands; give each a line of its own")
     program, *rest = _before_shell_syntax(command.lower()).split(maxsplit=1)
@@ -87,7 +100,7 @@ def _options(text: str) -> list[tuple[str, str]]:
     return [_option(each) for each in _BEFORE_OPTION.split(text) if each.strip()]
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _option(text: str) -> tuple[str, str]:
     """A switch has an empty value."""
     first, *values = text.replace("=", " ", 1).split() or ["="]

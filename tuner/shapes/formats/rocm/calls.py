@@ -37,7 +37,7 @@ _DTYPES = {
     "f8_fnuz_r": "float8_e4m3fnuz",
     "bf8_fnuz_r": "float8_e5m2fnuz",
 }
-_FOREIGN_DTYPES = re.compile(r"[cz]|(b?f|[iu])[0-9]{1,2}(_\w+)?_[rc]")
+_FOREIGN_DTYPES = re.compile(r"[cz]|(b?f|[iu])[0-9]{1,2}(_\w+)?_[rc]|(b?f8_){2}f32")
 _FEWER_BITS = ("x", "xf32_r", "f32_f16_r", "f32_bf16_r", "f32_fast_f16_r", "f32_fast_bf16_r")
 _COMPUTE_DTYPES = _DTYPES | dict.fromkeys(_FEWER_BITS, "tf32") | {"f32": "float32"}
 _ACTIVATIONS = {"none": "", "relu": "relu", "gelu": "gelu_tanh", "swish": "silu"}

@@ -36,7 +36,7 @@ def _product(mapping: str) -> Product | Notice:
     return read_call(arguments, is_rocblas=arguments.get("function") != "matmul")
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=64)
 def _pair(text: str) -> tuple[str, str]:
     name, colon, value = (part.strip().strip("\"'") for part in text.partition(":"))
     if not (name and colon and value):
