@@ -180,6 +180,13 @@ def test_a_torn_line_is_named_and_skipped_and_later_finds_its_place(a, b, db_com
     assert (db_command(b, "import", file)[0], contents(b)[1]) == (0, [TIMED, WRONG])
 
 
+def test_an_export_that_is_appended_to_a_torn_one_repeats_no_trial(a, b, db_command):
+    whole = "".join(exported(add(a, 1, TIMED, WRONG)))
+    (file := a.with_suffix(".jsonl")).write_text(whole[:-50] + whole)
+    status, _, err = db_command(b, "import", file)
+    assert (status, f"{file}:3: skipped" in err, contents(b)[1]) == (1, True, [TIMED, WRONG])
+
+
 def test_a_cut_at_any_byte_of_the_last_line_keeps_the_others(a):
     *whole, last = exported(add(a, 1, TIMED, record()))
     for length in range(1, len(last) - 1):

@@ -1,5 +1,6 @@
 """Reads an export, plain or compressed, a line at a time."""
 
+import codecs
 import gzip
 import io
 import itertools
@@ -19,6 +20,7 @@ from tuner.database.schema import FORMAT_VERSION
 from tuner.errors import InputError
 
 LONGEST_LINE_BYTES = 4 << 20
+_HEADER_START = b'{"kind":"header",'
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open}
 
 
@@ -70,13 +72,19 @@ def _lines(name: str, complain: Callable[[str], None]) -> Iterator[tuple[int, by
                 number, rest = number + 1, line
                 while rest and not rest.endswith(b"\n"):
                     rest = stream.readline(LONGEST_LINE_BYTES)
-                yield number, line
+                yield from ((number, part) for part in _header_apart(line))
     except EOFError:
         complain(f"{name}:{number + 1}: skipped: the file is cut short here")
     except (gzip.BadGzipFile, lzma.LZMAError, zlib.error) as error:
         raise InputError(f"{name} is damaged: {error}") from error
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror or error}") from error
+
+
+def _header_apart(line: bytes) -> tuple[bytes, ...]:
+    """An export after a torn one starts within a line. Taken for one source, they would repeat trials."""
+    start = line.rfind(_HEADER_START)
+    return (line[:start], line[start:]) if start > 0 and line[:start].strip(codecs.BOM_UTF8) else (line,)
 
 
 def _decompressed(name: str, owner: ExitStack) -> io.BufferedIOBase:
