@@ -6,7 +6,7 @@ import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -36,14 +36,23 @@ def scratch_folder(parent: Path | None = None) -> Iterator[str]:
     """It is locked while in use. The lock dies with its process, so a later one can tell what to clear."""
     parent = parent or Path(tempfile.gettempdir())
     _clear_once(parent)
+    with owned_folder(parent, _SCRATCH_PREFIX) as folder:
+        try:
+            yield folder
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def owned_folder(parent: Path, prefix: str) -> Iterator[str]:
+    """A new folder, which `clear_abandoned` spares until the block ends."""
     with ExitStack() as owner:
         while True:
-            folder = tempfile.mkdtemp(dir=parent, prefix=_SCRATCH_PREFIX)
+            folder = tempfile.mkdtemp(dir=parent, prefix=prefix)
             with suppress(OSError):  # a file system without locks is never cleared
                 owner.enter_context(_locked(folder, fcntl.LOCK_EX))
             if Path(folder).exists():  # another process may have cleared it before it was locked
                 break
-        owner.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
 
 
@@ -59,11 +68,15 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("TUNER_CACHE") or home / "tuner")
 
 
-def _clear(parent: Path) -> None:
+def clear_abandoned(parent: Path, prefix: str, remove: Callable[[Path], None]) -> None:
     with suppress(OSError):
-        for folder in parent.glob(f"{_SCRATCH_PREFIX}*"):
+        for folder in parent.glob(f"{prefix}*"):
             with suppress(OSError), _locked(folder, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                shutil.rmtree(folder)
+                remove(folder)
+
+
+def _clear(parent: Path) -> None:
+    clear_abandoned(parent, _SCRATCH_PREFIX, shutil.rmtree)
 
 
 _clear_once = functools.cache(_clear)

@@ -2,6 +2,8 @@
 
 import ctypes
 import json
+import multiprocessing
+import os
 import shutil
 import subprocess
 import sys
@@ -17,7 +19,7 @@ from tests.support.exported import ROOT
 from tuner.database import Status
 from tuner.errors import BuildError, DatabaseError, InputError
 from tuner.hardware import H100, H200
-from tuner.integrations.export import export, writer
+from tuner.integrations.export import export, folder, writer
 from tuner.plan import Call
 from tuner.runtime.bundle import MANIFEST, RECORDS, write_bundle
 from tuner.runtime.sources import read_served
@@ -30,8 +32,8 @@ def record(m, **fields):
     return record_of(replace(PLAIN, m=m), PLAN, **fields)
 
 
-def contents(folder):
-    return {str(file.relative_to(folder)): file.is_file() and file.read_bytes() for file in folder.rglob("*")}
+def contents(place):
+    return {str(file.relative_to(place)): file.is_file() and file.read_bytes() for file in place.rglob("*")}
 
 
 def command(*arguments, cwd):
@@ -153,6 +155,42 @@ def test_a_failed_export_leaves_the_old_bundle(db, old, tmp_path, monkeypatch, c
     with pytest.raises(BuildError, match=message):
         export([db], old)
     assert contents(tmp_path) == before
+
+
+KILLS = {
+    "building": "writer.write_bundle = die",
+    "before the swap": "folder._exchange = die",
+    "after the swap": "folder._remove = die",
+    "with the old one aside": "folder._exchange = lambda new, old: die(old.rename(new.with_name('old')))",
+    "with a file of the user's": "folder._remove = lambda old, _: die((old / 'late').write_text('mine'))",
+}
+
+
+@pytest.mark.parametrize("moment", KILLS)
+def test_the_next_export_clears_what_a_killed_one_left(db, old, tmp_path, monkeypatch, moment):
+    def killed():
+        exec(KILLS[moment], {"writer": writer, "folder": folder, "die": lambda *_: os._exit(9)})
+        export([db], old)
+
+    monkeypatch.setattr(writer, "build_library", lambda place, *_: (place / "lib.so").write_text("half"))
+    (child := multiprocessing.get_context("fork").Process(target=killed)).start()
+    child.join()
+    (leftover,) = tmp_path.glob(".staging-*")
+    (theirs := tmp_path / ".staging-of-another-program").mkdir()
+    export([db], old)
+    assert (child.exitcode, read_served(old).records, theirs.exists()) == (9, [record(16)], True)
+    if "user's" in moment:
+        assert contents(leftover) == {"new": False, "new/late": b"mine"}
+    else:
+        assert not leftover.exists()
+
+
+def test_a_live_exports_folder_is_not_cleared(db, tmp_path):
+    with folder.staged_folder(tmp_path / "out") as staging:
+        write_bundle(staging, [record(64)], {}, "")
+        with folder.staged_folder(tmp_path / "out") as rival:
+            write_bundle(rival, [record(32)], {}, "")
+    assert (read_served(tmp_path / "out").records, list(tmp_path.glob(".staging-*"))) == ([record(64)], [])
 
 
 def test_bad_sources_and_names_are_named(db, tmp_path):

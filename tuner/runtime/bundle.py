@@ -45,6 +45,12 @@ def checked_files(folder: Path) -> list[str]:
         return [MANIFEST, *checksums]
 
 
+def listed_files(folder: Path) -> list[str]:
+    """As `checked_files`, for a bundle that may be half removed."""
+    with _explained(folder):
+        return [MANIFEST, *_manifest(folder)["files"]]
+
+
 def write_bundle(
     folder: Path, records: Sequence[Record], slower: Mapping[tuple[Gemm, str], float], made_by: str
 ) -> None:

@@ -3,13 +3,14 @@
 import ctypes
 import os
 import shutil
-import tempfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tuner.cache import clear_abandoned, owned_folder
 from tuner.errors import DatabaseError, InputError
-from tuner.runtime.bundle import checked_files, is_bundle
+from tuner.runtime.bundle import MANIFEST, checked_files, is_bundle, listed_files
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 _ELSEWHERE = "remove it, or export to another folder"
@@ -22,17 +23,40 @@ def staged_folder(given: Path) -> Iterator[Path]:
         target = Path(os.path.realpath(given))
         _replaceable_files(target)
         target.parent.mkdir(parents=True, exist_ok=True)
-        scratch = Path(tempfile.mkdtemp(dir=target.parent, prefix=".staging-"))
-        try:
-            (staging := scratch / "new").mkdir()
-            yield staging
-            old = _replaceable_files(target)  # again, since building takes a while
-        except BaseException:
-            shutil.rmtree(scratch, ignore_errors=True)
-            raise
-        _move_in(staging, target, old)
+        prefix = f".staging-tuner-{zlib.crc32(os.fsencode(target.name)):08x}-"
+        clear_abandoned(target.parent, prefix, lambda scratch: _clear(scratch, target))
+        with owned_folder(target.parent, prefix) as scratch:
+            try:
+                (building := Path(scratch, "building")).mkdir()
+                yield building
+                old = _replaceable_files(target)  # again, since building takes a while
+                staging = building.rename(building.with_name("new"))
+            except BaseException:
+                shutil.rmtree(scratch, ignore_errors=True)
+                raise
+            _move_in(staging, target, old)
     except OSError as error:
         raise InputError(f"cannot write the bundle {given}: {error}") from error
+
+
+def _clear(scratch: Path, target: Path) -> None:
+    """What a killed export left. After a swap that may include a file of the user's, which stays."""
+    if (scratch / "old").exists() and not target.exists():
+        (scratch / "old").rename(target)
+    shutil.rmtree(scratch / "building", ignore_errors=True)
+    for folder in scratch.iterdir():
+        with suppress(DatabaseError):
+            _remove(folder, listed_files(folder) if is_bundle(folder) else [])
+    scratch.rmdir()
+
+
+def _remove(folder: Path, names: list[str]) -> None:
+    """The manifest goes last, since it tells a later export which files are ours."""
+    with suppress(OSError):
+        for file in sorted(folder.iterdir(), key=lambda file: file.name == MANIFEST):
+            if file.name in names:
+                file.unlink()
+        folder.rmdir()
 
 
 def _replaceable_files(target: Path) -> list[str]:
@@ -68,12 +92,9 @@ def _move_in(staging: Path, target: Path, old: list[str]) -> None:
             staging.replace(target)
         leftover = old
     finally:
+        _remove(staging, leftover)
         with suppress(OSError):
-            for name in leftover:
-                (staging / name).unlink()
-        for folder in (staging, staging.parent):
-            with suppress(OSError):
-                folder.rmdir()
+            staging.parent.rmdir()
 
 
 def _exchange(staging: Path, target: Path) -> None:
