@@ -70,8 +70,15 @@ def in_database(read):
     return lookup
 
 
+def begin_a_write(database, _):
+    with database.tables.transaction():
+        pass
+
+
 LOOKUPS = {
     "tuner.load": lambda path, _: tuner.load(path),
+    "tuner.load and explain": lambda path, _: tuner.load(path).explain(gemm_at(1)),
+    "opening for a write": in_database(begin_a_write),
     "one shape's trials": in_database(lambda database, gpu: database.trials(gemm_at(1), gpu)),
     "one shape's records": in_database(lambda database, gpu: database.records(gemm_at(1), gpu)),
     "a card's newest trials": in_database(

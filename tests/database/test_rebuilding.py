@@ -1,5 +1,6 @@
 """Foreign and damaged files, and how a record without a sound binary comes back."""
 
+import functools
 import pickle
 import shutil
 import sqlite3
@@ -14,10 +15,10 @@ import tuner
 from tests.core.test_database import execute
 from tests.database.rows import add, exported, trial, unbuilt
 from tests.support.fake_jobs import FakeJobs, make_run, tune
-from tests.verify.stored import FAST, GEMM, SAFE, WRONG, Card, contents, record, store, swept
+from tests.verify.stored import FAST, GEMM, SAFE, SLOW, WRONG, Card, contents, record, store, swept
 from tuner.api.machine import Machine
 from tuner.api.ranges import tune_ranges
-from tuner.database import Database, Failure, Outcome, kernels
+from tuner.database import Database, Failure, Outcome, columns, kernels
 from tuner.errors import DatabaseError
 from tuner.hardware import H100
 from tuner.runtime import server
@@ -28,6 +29,7 @@ DAMAGE = {
     "compression": "UPDATE binaries SET cubin = x'00' WHERE id = 1",
     "lost": "DELETE FROM binaries WHERE id = 1",
     "plan": "UPDATE records SET plan = plan || ' ' WHERE id = 1",
+    "another record's binary": "UPDATE records SET binary = 2 WHERE id = 1",
 }
 
 
@@ -117,6 +119,38 @@ def test_a_damaged_binary_is_named_never_run_and_left_behind(a, b, db_command, d
     assert (contents(b)[0], [each.gemm for each in unbuilt(b)]) == ([SMALL], [GEMM])
     assert db_command(a, "verify", "--rebuild", card=card)[0] == 0
     assert (card.finals, len(contents(a)[0])) == ([(512, [("wgmma", "old")]), (512, [("wgmma", "new")])], 2)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "UPDATE workloads SET key = replace(key, '64', '65')",
+        "UPDATE records SET status = 'measured'",
+        "UPDATE records SET schedule = '{'",
+        "UPDATE environments SET key = '{'",
+        "UPDATE gpus SET description = '{'",
+    ],
+)
+def test_loading_refuses_a_kernel_whose_record_is_damaged(a, damage):
+    execute(store(a, record(SMALL.gemm, time_us=None)), damage)
+    with pytest.raises(DatabaseError, match="is damaged"):
+        tuner.load(a)
+
+
+def test_a_binary_that_another_zlib_compressed_stays_sound_for_all_its_records(a, monkeypatch):
+    store(a, first := record())
+    monkeypatch.setattr(zlib, "compress", functools.partial(zlib.compress, level=0))
+    assert contents(store(a, second := record(SMALL.gemm)))[0] == [first, second]
+
+
+def test_loading_decodes_only_the_family_that_is_asked_for_and_outlives_the_file(a, monkeypatch):
+    store(a, record(schedule=SLOW, time_us=20.0), record(), SMALL, SAFE)
+    decoded, decode = [], columns.record
+    monkeypatch.setattr(columns, "record", lambda row: decoded.append(row["id"]) or decode(row))
+    monkeypatch.setattr(server, "gpu_at", lambda _: H100)
+    served = tuner.load(a)
+    a.unlink()
+    assert ([served.explain(GEMM).time_us for _ in range(2)], decoded) == ([10.0, 10.0], [2])
 
 
 def test_without_a_card_the_rest_of_the_database_can_be_served_again(a, db_command):

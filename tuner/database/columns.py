@@ -51,13 +51,18 @@ def record(row: sqlite3.Row) -> Record:
     return Record(*_context(row), Status(row["status"]), kernel, row["time_us"], row["trials"], first_m)
 
 
+def subject(row: sqlite3.Row) -> tuple[Gemm, Gpu]:
+    """It also raises for a damaged environment, which a record's CRC does not cover."""
+    _environment(row["environment_key"])
+    return gemm_of(row["workload_key"]), _gpu(row["card"])
+
+
 def comparison(row: sqlite3.Row) -> StoredComparison:
     return StoredComparison(gemm_of(row["workload_key"]), _gpu(row["card"]), dict(json.loads(row["data"])))
 
 
 def _context(row: sqlite3.Row) -> tuple[Gemm, Gpu, Schedule, Environment]:
-    subject = gemm_of(row["workload_key"]), _gpu(row["card"])
-    return *subject, _schedule(row["schedule"]), _environment(row["environment_key"])
+    return *subject(row), _schedule(row["schedule"]), _environment(row["environment_key"])
 
 
 @functools.lru_cache(maxsize=1024)

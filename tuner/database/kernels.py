@@ -1,6 +1,7 @@
 """A record's binary and launch plan as columns, with their checksums."""
 
 import hashlib
+import operator
 import sqlite3
 import zlib
 from typing import Any
@@ -10,25 +11,46 @@ from tuner.errors import DatabaseError
 from tuner.plan import Kernel
 from tuner.plan.storage import plan_from_json, plan_to_json
 
-_PACKED = "cubin", "plan", "checksum", "plan_checksum"
+_PACKED = operator.itemgetter("cubin", "plan", "checksum", "plan_checksum")
+_PURPOSE = operator.itemgetter("workload_key", "schedule", "status")
 
 
 def pack(kernel: Kernel) -> dict[str, Any]:
     plan = plan_to_json(kernel.plan)
-    packed = zlib.compress(kernel.cubin), plan, _checksum(kernel.cubin), _checksum(plan.encode())
-    return {**dict(zip(_PACKED, packed, strict=True)), "crc": _crc(*packed)}
+    checksums = {"checksum": _checksum(kernel.cubin), "plan_checksum": _checksum(plan.encode())}
+    return {"cubin": zlib.compress(kernel.cubin), "plan": plan, **checksums}
+
+
+def crc_of(row: sqlite3.Row | dict[str, Any]) -> int:
+    """It ties a binary to its record, which the binary's own SHA-256 cannot."""
+    return _crc(*_PACKED(row), *_PURPOSE(row))
+
+
+def passes_crc(row: sqlite3.Row) -> bool:
+    try:
+        return row["crc"] == crc_of(row)
+    except (TypeError, IndexError):  # a value is missing or has another type, or the format has no CRC
+        return False
+
+
+def holds(compressed: bytes, cubin: bytes) -> bool:
+    try:
+        return zlib.decompress(compressed) == cubin
+    except (zlib.error, TypeError):
+        return False
 
 
 def unpack(row: sqlite3.Row, has_crc: bool) -> Kernel:
     """`NO_KERNEL` if it is damaged. The CRC finds that in a tenth of the time that unpacking takes."""
-    packed = row["cubin"], row["plan"], row["checksum"], row["plan_checksum"]
-    try:
-        if not has_crc or row["crc"] != _crc(*packed):
-            return _checked(*packed)
-    except (TypeError, AttributeError):  # a column is missing, or has another type
+    if not has_crc or row["crc"] is None:
+        try:
+            return _checked(*_PACKED(row))
+        except (TypeError, AttributeError):  # a column is missing, or has another type
+            return NO_KERNEL
+    if not passes_crc(row):
         return NO_KERNEL
     kernel = object.__new__(_PackedKernel)
-    vars(kernel)["packed"] = packed
+    vars(kernel)["packed"] = _PACKED(row)
     return kernel
 
 

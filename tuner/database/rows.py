@@ -80,7 +80,7 @@ class Record:
     @property
     def rank(self) -> tuple[bool, float]:
         """Among the records of a workload and a card, the lowest is served."""
-        return self.status is Status.PREDICTED, self.time_us or 0.0
+        return rank_of(self.status, self.time_us)
 
     @property
     def is_built(self) -> bool:
@@ -100,6 +100,10 @@ class Dated(NamedTuple):
 
     row: Trial | Record | StoredComparison
     created: str = ""  # UTC, in ISO 8601; empty where it is not known
+
+
+def rank_of(status: str, time_us: float | None) -> tuple[bool, float]:
+    return status == Status.PREDICTED, time_us or 0.0
 
 
 def best_records(records: Iterable[Record]) -> list[Record]:

@@ -4,12 +4,14 @@ import json
 import os
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any, Self
 
-from tuner.database import columns
-from tuner.database.rows import Dated, Record, Status, Trial
+from tuner.database import columns, kernels
+from tuner.database.rows import Dated, Record, Status, Trial, rank_of
 from tuner.database.schema import format_of
+from tuner.database.shelves import Shelved, Shelves
 from tuner.database.tables import Tables
 from tuner.errors import DatabaseError, InputError
 from tuner.hardware import Gpu
@@ -83,12 +85,33 @@ class Database:
 
     def _records(self, gemm: Gemm | None, gpu: Gpu | None, condition: str, *values: int) -> list[Record]:
         records = self._read("records", gemm, gpu, f"AND {condition} ORDER BY workload, id", *values)
-        if damaged := next((each for each in records if not each.is_built), None):
+        return list(map(self._sound, records))
+
+    def shelves(self) -> tuple[Shelves, Shelves]:
+        """The best winners and the safe records, decoded on first use. All are checked for damage now."""
+        best: dict[tuple[int, int], tuple[tuple[bool, float], Shelved | Record]] = {}
+        safe: list[tuple[int, Shelved | Record]] = []
+        with self.tables.explained(), closing(self.tables.stream("records")) as rows:
+            for row in rows:
+                is_vouched = kernels.passes_crc(row)
+                entry = (
+                    Shelved(*columns.subject(row), row) if is_vouched else self._sound(columns.record(row))
+                )
+                subject, rank = (row["workload"], row["gpu"]), rank_of(row["status"], row["time_us"])
+                if row["status"] == Status.SAFE:
+                    safe.append((row["workload"], entry))
+                elif subject not in best or rank < best[subject][0]:
+                    best[subject] = rank, entry
+        winners = [(workload, entry) for (workload, _), (_, entry) in best.items()]
+        return _by_workload(winners), _by_workload(safe)
+
+    def _sound(self, record: Record) -> Record:
+        if not record.is_built:
             raise DatabaseError(
-                f"{self._damage(damaged)}. To compile it again and go on with the rest, run: "
+                f"{self._damage(record)}. To compile it again and go on with the rest, run: "
                 f"tuner db verify --rebuild --db {shlex.quote(str(self.path))}"
             )
-        return records
+        return record
 
     def unbuilt_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """Those that wait for a binary and a check, safe ones among them. None is served."""
@@ -159,6 +182,10 @@ class Database:
 
     def _damage(self, record: Record) -> str:
         return f"{self.path} is damaged: the kernel for {record.gemm} on {record.gpu.name} fails its checksum"
+
+
+def _by_workload(entries: list[tuple[int, Shelved | Record]]) -> Shelves:
+    return Shelves(entry for _, entry in sorted(entries, key=lambda each: each[0]))
 
 
 def _as_path(path: str | os.PathLike[str]) -> Path:

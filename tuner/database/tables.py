@@ -41,6 +41,10 @@ class Tables:
         query = f"SELECT {columns.selection(table)} WHERE {' AND '.join(conditions) or 'TRUE'} {rest}"
         return self.run(query, *wanted.values(), *values)
 
+    def stream(self, table: str) -> sqlite3.Cursor:
+        """Every row, oldest first. Writers wait until it is closed."""
+        return self.connection.execute(f"SELECT {columns.selection(table)} ORDER BY id")
+
     def insert(self, table: str, row: dict[str, Any]) -> int:
         statement = f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join('?' * len(row))})"
         return self.connection.execute(statement, tuple(row.values())).lastrowid or 0
@@ -51,11 +55,19 @@ class Tables:
             row["created"] = created
         if record.is_built:
             row |= kernels.pack(record.kernel)
-            cubin = row.pop("cubin")
-            row["binary"] = self._id("binaries", row.pop("checksum"), cubin=cubin)
-            # The same decisions give the same cubin, so a damaged copy may be under its key.
-            self.run("UPDATE binaries SET cubin = ?1 WHERE id = ?2 AND cubin != ?1", cubin, row["binary"])
+            binary = {"checksum": row.pop("checksum"), "cubin": row.pop("cubin")}
+            row["binary"], binary["cubin"] = self._stored_binary(record.kernel.cubin, *binary.values())
+            row["crc"] = kernels.crc_of(row | binary | {"workload_key": record.gemm.key})
         self.insert("records" if record.is_built else "unbuilt", row)
+
+    def _stored_binary(self, cubin: bytes, checksum: str, compressed: bytes) -> tuple[int, bytes]:
+        """Its id and bytes. Another zlib's bytes stay if sound, since other records' CRCs cover them."""
+        number = self._id("binaries", checksum, cubin=compressed)
+        ((held,),) = self.run("SELECT cubin FROM binaries WHERE id = ?", number)
+        if held == compressed or kernels.holds(held, cubin):
+            return number, held
+        self.run("UPDATE binaries SET cubin = ? WHERE id = ?", compressed, number)
+        return number, compressed
 
     def drop_unused_binaries(self) -> None:
         self.run("DELETE FROM binaries WHERE id NOT IN (SELECT binary FROM records)")

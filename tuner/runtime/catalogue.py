@@ -6,11 +6,12 @@ import itertools
 import shlex
 import sys
 import warnings
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tuner.database import Record, Status, best_records
+from tuner.database.shelves import Shelves
 from tuner.errors import MissingRecordError
 from tuner.hardware import Gpu
 from tuner.plan import ceil_div
@@ -63,7 +64,7 @@ class Catalogue:
         slower: Container[tuple[Gemm, str]] = (),
     ) -> None:
         self._path, self._allow_predicted, self._slower = path, allow_predicted, slower
-        self._records, self._safe = _by_family(best_records(records)), _by_family(safe)
+        self._records, self._safe = _shelved(records), _shelved(safe)
         self._spans: dict[tuple[Gemm, str], list[list[Span]]] = {}  # by family and architecture
         self._warned: set[tuple[str, str]] = set()
 
@@ -91,7 +92,7 @@ class Catalogue:
             yield from (_stand_in(each, record) for record in in_turn(span, spans)[1:])
         if is_invariant:
             each, _, (_, _, tuned, _) = tables[0]
-            safe = self._safe.get(replace(tuned.gemm.any_m, constant_b=False), ())
+            safe = self._safe.of(replace(tuned.gemm.any_m, constant_b=False))
             yield from (_stand_in(each, record) for record in safe if record.gpu.key == tuned.gpu.key)
             return
         for each in wanted:
@@ -109,8 +110,7 @@ class Catalogue:
         return any((gemm, card.key) in self._slower for gemm in gemms for card in (gpu, record.gpu))
 
     def commonest_card(self) -> Gpu | None:
-        cards = collections.Counter(record.gpu for family in self._records.values() for record in family)
-        return max(cards, key=cards.__getitem__, default=None)
+        return self._records.commonest_card()
 
     def warn_of_card(self, record: Record, gpu: Gpu) -> None:
         if record.gpu.key != gpu.key and (record.gpu.key, gpu.key) not in self._warned:
@@ -131,7 +131,7 @@ class Catalogue:
     def _spans_by_card(self, family: Gemm, arch: str) -> list[list[Span]]:
         if (found := self._spans.get((family, arch))) is None:
             cards = collections.defaultdict(list)
-            for record in self._records.get(family, ()):
+            for record in best_records(self._records.of(family)):
                 if record.gpu.arch == arch and (self._allow_predicted or record.status is Status.MEASURED):
                     cards[record.gpu.key].append(record)
             found = self._spans[family, arch] = [spans_of(records) for records in cards.values()]
@@ -139,7 +139,9 @@ class Catalogue:
 
     def _miss(self, wanted: Sequence[Wanted], gpu: Gpu, *, at_any_m: bool) -> MissingRecordError:
         def known(asked: Iterable[Wanted]) -> list[Record]:
-            pairs = ((each, record) for each in asked for record in _of_any(self._records, each))
+            pairs = (
+                (each, record) for each in asked for record in best_records(_of_any(self._records, each))
+            )
             return [record for each, record in pairs if at_any_m or record.gemm.m == each.m]
 
         gemm = next((each for each in wanted if not any(untunable(each.gemm))), wanted[0]).gemm
@@ -165,15 +167,12 @@ class Catalogue:
         )
 
 
-def _by_family(records: Iterable[Record]) -> dict[Gemm, list[Record]]:
-    families: dict[Gemm, list[Record]] = {}
-    for record in records:
-        families.setdefault(record.gemm.any_m, []).append(record)
-    return families
+def _shelved(records: Iterable[Record]) -> Shelves:
+    return records if isinstance(records, Shelves) else Shelves(records)
 
 
-def _of_any(families: Mapping[Gemm, list[Record]], wanted: Wanted) -> list[Record]:
-    return [record for family in _with_fewer_permissions(wanted.any_m) for record in families.get(family, ())]
+def _of_any(families: Shelves, wanted: Wanted) -> list[Record]:
+    return [record for family in _with_fewer_permissions(wanted.any_m) for record in families.of(family)]
 
 
 @functools.lru_cache(maxsize=4096)

@@ -2,11 +2,11 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from tuner.database import Database, Record
-from tuner.runtime.bundle import is_bundle, read_bundle
+from tuner.runtime.bundle import Slower, is_bundle, read_bundle
 from tuner.workload import Gemm
 
 _LEAST_NOISE = 0.01  # as in a report, whose verdict a test holds this module to
@@ -23,9 +23,20 @@ def read_served(path: str | os.PathLike[str]) -> Served:
     if is_bundle(path):
         return Served(*read_bundle(path))
     with Database(path) as database:
-        losses = {subject: _loss(data) for subject, data in database.latest_comparisons().items()}
-        slower = {subject: speedup for subject, speedup in losses.items() if speedup is not None}
-        return Served(database.records(), database.safe_records(), slower)
+        return Served(database.records(), database.safe_records(), _slower(database))
+
+
+def read_shelved(path: str | os.PathLike[str]) -> tuple[Iterable[Record], Iterable[Record], Slower]:
+    """As `read_served`, for a catalogue, which decodes only the families that are asked for."""
+    if is_bundle(path):
+        return read_bundle(path)
+    with Database(path) as database:
+        return *database.shelves(), _slower(database)
+
+
+def _slower(database: Database) -> Slower:
+    losses = {subject: _loss(data) for subject, data in database.latest_comparisons().items()}
+    return {subject: speedup for subject, speedup in losses.items() if speedup is not None}
 
 
 def _loss(comparison: Mapping[str, Any]) -> float | None:
