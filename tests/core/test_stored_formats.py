@@ -17,6 +17,7 @@ from tuner.hardware import H200
 from tuner.plan import evaluate
 from tuner.report.comparison import Comparison, Role
 from tuner.rules.families import describe
+from tuner.runtime import server
 from tuner.runtime.native.encoding import encode_plan
 from tuner.runtime.values import dense_others
 
@@ -155,3 +156,54 @@ def test_format_3_keeps_its_workloads_and_a_call_has_all_that_their_plans_read(t
         False,
     ]
     assert isinstance(tuner.load(path, allow_predicted=True), tuner.Kernels)
+
+
+def test_format_4_keeps_its_sweep_its_safe_invariant_and_unbuilt_records_and_the_rest(tmp_path):
+    path = Path(shutil.copy(Path(__file__).parents[1] / "data/format-4.sqlite", tmp_path))
+    before, gemm = path.read_bytes(), tuner.Gemm(16, 4096, 4096, "bfloat16", b_layout="nk")
+    invariant = replace(gemm, n=256, k=128, batch_invariant=True)
+    with Database(path) as database:
+        records = [*database.records(), *database.safe_records(), *database.unbuilt_records()]
+        trials, lines = database.trials(gpu=H200), list(json_lines(database, pytest.fail))
+        entries = Comparison.from_json(database.latest_comparison(gemm, H200)).entries
+    assert [
+        (
+            each.gemm,
+            each.status,
+            each.time_us and round(each.time_us, 2),
+            each.first_m,
+            len(each.kernel.cubin),
+        )
+        for each in records
+    ] == [
+        (gemm, "measured", 9.37, 2, 13680),
+        (replace(gemm, m=32), "measured", 10.09, 17, 13680),
+        (invariant, "predicted", None, None, 11640),
+        (gemm.any_m, "safe", None, None, 13728),
+        (replace(gemm, m=48), "measured", 10.36, 33, 0),
+    ]
+    assert all(encode_plan(record.kernel.plan)[0] for record in records[:4])
+    assert [round(each.time_us, 2) for each in trials[:3]] == [11.39, 10.31, 10.65]
+    assert [(each.outcome, each.detail) for each in trials[3:]] == [
+        ("rejected", "keeps 8 bytes of a thread in local memory")
+    ]
+    assert round(entries[Role.CUTLASS].timing.median_us, 2) == 10.6
+    assert (entries[Role.TUNER].name, len(lines)) == (describe(records[0].schedule), 11)
+    assert path.read_bytes() == before
+
+
+def test_format_4_serves_each_m_from_the_record_that_it_did(tmp_path, monkeypatch):
+    monkeypatch.setattr(server, "gpu_at", lambda _: H200)
+    path = shutil.copy(Path(__file__).parents[1] / "data/format-4.sqlite", tmp_path)
+    kernels, gemm = (
+        tuner.load(path, allow_predicted=True),
+        tuner.Gemm(1, 4096, 4096, "bfloat16", b_layout="nk"),
+    )
+    found = [kernels.explain(replace(gemm, m=m)) for m in (1, 2, 17, 40)]
+    assert [(each.gemm.m, each.is_tuned) for each in found] == [
+        (16, False),
+        (16, True),
+        (32, True),
+        (32, False),
+    ]
+    assert kernels.explain(replace(gemm, n=256, k=128, batch_invariant=True)).status == "predicted"
