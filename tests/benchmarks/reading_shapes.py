@@ -32,6 +32,32 @@ def cublaslt_line(at, m):
     )
 
 
+def logged_bench_line(at, m):
+    return (
+        f"hipblaslt-bench --api_method c -m 1536 -n {m} -k 512 --lda 512 --ldb 512 --ldc 1536 --ldd 1536 "
+        f"--stride_a 0 --stride_b {512 * m} --stride_c {1536 * m} --stride_d {1536 * m} --alpha 1.000000 "
+        "--beta 0.000000 --transA T --transB N --batch_count 1 --a_type bf16_r --b_type bf16_r "
+        "--c_type bf16_r --d_type bf16_r --scale_type f32_r --bias_type f32_r --compute_type f32_r "
+        f"--algo_method index --solution_index {at % 997} --activation_type none\n"
+    )
+
+
+def profile_line(at, m):
+    return (
+        f"- {{ rocblas_function: \"rocblas_hgemm\", transA: 'T', transB: 'N', M: 1536, N: {m}, K: 512, "
+        "alpha: 1, lda: 512, ldb: 512, beta: 0, ldc: 1536, call_count: 1 }\n"
+    )
+
+
+def profiler_line(at, m):
+    return f"{at},CUTLASS,gemm,one,passed,success,{m},1536,512,f16:row,f16:column,f16:row,f16:row,f32,0.01\n"
+
+
+def problem_line(at, m):
+    types = dict.fromkeys(("dtype_a", "dtype_b", "dtype_d"), "f16")
+    return json.dumps({"m": m, "n": 1536, "k": 512, "layout": "tnt", **types}) + "\n"
+
+
 # The header, and the line of a call's number and its M.
 FORMATS = {
     "csv": ("m,n,k,dtype,b_layout\n", lambda at, m: f"{m},4096,512,bfloat16,nk\n"),
@@ -40,6 +66,17 @@ FORMATS = {
     "tunableop": ("", lambda at, m: f"GemmTunableOp_BFloat16_TN,tn_1536_{m}_512_ld_512_512_1536\n"),
     "cublaslt": ("", cublaslt_line),
     "hipblaslt": ("", lambda at, m: f"hipblaslt-bench -m 1536 -n {m} -k 512 --transA T --transB N\n"),
+    "hip-logged": ("", logged_bench_line),
+    "rocblas": ("", profile_line),
+    "profiler": (
+        "Problem,Provider,OperationKind,Operation,Disposition,Status,m,n,k,A,B,C,D,accum,Runtime\n",
+        profiler_line,
+    ),
+    "testlist": (
+        "operation_name,m,n,k,layout,dtype_a,dtype_b,dtype_d\n",
+        lambda at, m: f"one,{m},1536,512,tnt,f16,f16,f16\n",
+    ),
+    "problems": ("", problem_line),
 }
 
 

@@ -69,6 +69,8 @@ class Collector:
         self._completer = Completer(flags, form.assumes)
         self._batch, self._count = flags.get("batch", 1), flags.get("count", 1)
         self._kinds: dict[tuple[Any, ...], _Kind | str] = {}
+        self._last_values: dict[str, Any] | None = None
+        self._last_kind: _Kind | str = ""
         self._problems: list[str] = []
         self._notices: set[str] = set()
 
@@ -116,9 +118,11 @@ class Collector:
         batch, count = rest.get("batch", self._batch), rest.get("count", self._count)
         if not (
             type(m) is type(n) is type(k) is type(batch) is type(count) is int
-            and min(m, n, k, batch, count) > 0
-            and max(m, n, k, batch) <= MAX_SIZE
-            and count <= MAX_COUNT
+            and 0 < m <= MAX_SIZE
+            and 0 < n <= MAX_SIZE
+            and 0 < k <= MAX_SIZE
+            and 0 < batch <= MAX_SIZE
+            and 0 < count <= MAX_COUNT
         ):
             Gemm(m, n, k, batch=batch, count=count)  # it says why not
         # Of these two, a kind keeps only whether they overrule a flag.
@@ -126,7 +130,10 @@ class Collector:
             rest["batch"] = self._batch if batch == self._batch else 1 + (self._batch == 1)
         if "count" in rest:
             rest["count"] = self._count if count == self._count else 1 + (self._count == 1)
-        kind = self._kinds.get(tuple(rest.items())) or self._new_kind(rest)
+        if rest != self._last_values:  # most rows are like the one before
+            self._last_kind = self._kinds.get(tuple(rest.items())) or self._new_kind(rest)
+            self._last_values = rest
+        kind = self._last_kind
         if isinstance(kind, str):
             self.left_out.add(row.line, kind, row.times)
             return

@@ -37,6 +37,8 @@ def parse_whole(column: str, text: str, *, decimal_comma: bool = False) -> int:
     """The one whole number that the text can mean. `decimal_comma` says that `,` may begin a fraction."""
     if len(text) > _MAX_CHARACTERS:
         raise InputError(f"{column} is too long for a number: {text[:20]!r}...")
+    if text.isdigit() and text.isascii():
+        return int(text)
     if _THOUSANDS_OR_FRACTION.fullmatch(text) or (decimal_comma and _THOUSANDS_OR_ZEROS.fullmatch(text)):
         raise InputError(
             f"{column} {text!r} is ambiguous, since {text[-4]!r} may mark thousands or a fraction; "

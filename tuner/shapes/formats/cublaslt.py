@@ -19,6 +19,7 @@ from tuner.shapes.formats.products import (
     parse_real,
     quoted,
 )
+from tuner.shapes.formats.resizing import resizing
 from tuner.shapes.rows import Format
 from tuner.shapes.sizes import parse_whole
 from tuner.workload.dtypes import FLOAT8, HALVES
@@ -27,6 +28,8 @@ _CALL = re.compile(r"\[Trace\]\[(cublasLt[A-Z0-9]{0,8}Matmul|rocblaslt_matmul)\]
 # A null pointer stays, since it means that a tensor is absent. Windows writes pointers without 0x.
 _POINTER = re.compile(r"=0(?:[xX][1-9A-Fa-f][0-9A-Fa-f]*|[0-9A-F]{15})")
 _FIELD = re.compile(r"(?<!\w)(\w++)=(\[[^][]*+\]|[^\s\[\]]*+)")
+_SIZE = re.compile(r"( (?:rows|cols|ld|stridedBatchOffset|batch_stride)=)(0|[1-9][0-9]{0,17}+)(?=[] ])")
+_ANY_SIZE = re.compile(r"\b(?:rows|cols|ld|stridedbatchoffset|batch_stride)=", re.IGNORECASE)
 _NULL = re.compile(r"0|0x0+|\(nil\)")
 
 _DTYPES = {
@@ -208,5 +211,5 @@ FORMAT = Format(
     "cublaslt",
     "a cuBLASLt or hipBLASLt log",
     lambda head: is_log(head, _pick),
-    lambda document, _: read_log(document.lines(), _pick, _product),
+    lambda document, _: read_log(document.lines(), _pick, resizing(_product, _SIZE, _ANY_SIZE)),
 )

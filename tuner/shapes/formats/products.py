@@ -134,7 +134,7 @@ class Product(NamedTuple):
             self.activation,
             self.out.has_scale and DTYPE_BITS[self.out.dtype] <= 8 and "scale",  # no wider output is scaled
         )
-        return [step for step in steps if step]
+        return [step for step in steps if step] if any(steps) else []
 
 
 def product_items(line: int, times: int, read: Callable[..., Product | Notice], *parts: Any) -> list[Item]:
@@ -145,7 +145,7 @@ def product_items(line: int, times: int, read: Callable[..., Product | Notice], 
             return [result]
         remarks: list[str] = []
         row = result.row(line, times, remarks)
-        return [*map(_notice, remarks), *([row] if row else [])]
+        return [*map(_notice, remarks), row] if row else [*map(_notice, remarks)]
     except UnsupportedError as error:
         return [Unsupported(line, str(error), times)]
     except InputError as error:

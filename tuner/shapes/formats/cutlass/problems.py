@@ -1,8 +1,10 @@
 """CUTLASS's lists of problems: the heuristics' JSON, and the profiler's testlist with the same fields."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tuner.errors import InputError
 from tuner.shapes.document import Document
@@ -52,16 +54,26 @@ def _problem(fields: Fields, assumed: Sequence[str] = ()) -> Product:
         raise UnsupportedError(f"the operation {quoted(fields['operation'])}")
     if missing := [name for name in "mnk" if name not in fields]:
         raise InputError(f"the problem has no {' or '.join(missing)}")
+    rest = dict(fields)
+    m, n, k = map(rest.pop, "mnk")
+    kind = _kind(tuple(rest.items()), tuple(assumed))
+    return Product(parse_whole("m", m), parse_whole("n", n), parse_whole("k", k), *kind[3:])
+
+
+@functools.lru_cache(maxsize=16)
+def _kind(pairs: tuple[tuple[str, str], ...], assumed: tuple[str, ...]) -> Product:
+    """A product that still lacks its sizes."""
+    fields = dict(pairs)
     a, b, out = (_matrix(fields, letter) for letter in "abd")
-    m, n, k, batch = (parse_whole(name, fields.get(name, "1")) for name in ("m", "n", "k", "batch_count"))
+    batch = parse_whole("batch_count", fields.get("batch_count", "1"))
     beta = parse_real("beta", fields.get("beta", "0"))
     if (fast := fields.get("use_fast_acc", "true")) not in _TRUTH:
         raise InputError(f"use_fast_acc must be true or false, not {quoted(fast)}")
     dropped = (name for name in fields if not (_READ.fullmatch(name) or _IDLE.fullmatch(name)))
     return Product(
-        m,
-        n,
-        k,
+        0,
+        0,
+        0,
         a,
         b,
         out,
@@ -103,13 +115,14 @@ def _from_json(value: object) -> Product:
         for name, each in value.items()
         if each is not None
     }
-    if len(fields) < sum(each is not None for each in value.values()):
+    if len(fields) < len(value) and len(fields) < sum(each is not None for each in value.values()):
         raise InputError("a field is given twice, in different letter cases")
     return _problem(fields)
 
 
-def _number_text(value: object) -> str:
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else json.dumps(value)
+def _number_text(value: Any) -> str:
+    is_whole = type(value) is int or (isinstance(value, float) and value.is_integer())
+    return str(int(value)) if is_whole else json.dumps(value)
 
 
 def _is_heuristics(head: Sequence[str]) -> bool:

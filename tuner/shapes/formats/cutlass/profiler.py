@@ -1,9 +1,10 @@
 """The table that `cutlass_profiler` writes to a `.gemm.csv`, or to stdout after its report."""
 
+import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import chain
+from typing import NamedTuple
 
 from tuner.errors import InputError
 from tuner.shapes.document import Document
@@ -15,6 +16,7 @@ from tuner.shapes.sizes import parse_whole
 
 _PROBLEM = ("m", "n", "k", "A", "B", "accum")
 _OPTIONAL = ("OperationKind", "gemm_kind", "C", "D", "alpha", "beta", "batch_count")
+_DECIDING = (*_PROBLEM, *_OPTIONAL, "Status")
 _RUN = ("Operation", "Disposition", "Status", "Runtime", "Provider")
 _HEADER_WORDS = frozenset(("problem", "provider", "operation", "disposition", "status", "runtime"))
 _DELIMITERS = ",;\t|"
@@ -24,8 +26,7 @@ _DENSE_GEMM = {"OperationKind": ("gemm",), "gemm_kind": ("gemm", "universal")}
 _REMEMBERED_PROBLEMS = 256
 
 
-@dataclass(frozen=True)
-class ProfilerRow:
+class ProfilerRow(NamedTuple):
     line: int
     cells: Mapping[str, str]  # by the profiler's own spelling of each column that is present
     delimiter: str
@@ -35,28 +36,27 @@ class ProfilerRow:
             raise InputError(f"the header above has no column {' or '.join(map(repr, missing))}")
 
     def word(self, name: str) -> str:
-        """An unknown word only passes its row over, so a damaged one must not be taken for that."""
-        if not _WORD.fullmatch(self.cells[name]):
-            raise InputError(f"{name} must be one of the profiler's words, not {quoted(self.cells[name])}")
-        return self.cells[name].lower()
+        return _word(name, self.cells[name])
 
     def number(self, name: str, default: str = "") -> float:
         return parse_real(name, self.cells.get(name, default), decimal_comma=self.delimiter == ";")
 
+    def size(self, name: str) -> int:
+        return parse_whole(name, self.cells.get(name, "1"), decimal_comma=self.delimiter != ",")
+
     def other_kind(self) -> str:
         """What the row times, unless that is a dense GEMM."""
-        kinds = ((self.word(name), dense) for name, dense in _DENSE_GEMM.items() if self.cells.get(name))
-        return next((kind for kind, dense in kinds if kind not in dense), "")
+        for name, dense in _DENSE_GEMM.items():
+            if self.cells.get(name) and (kind := self.word(name)) not in dense:
+                return kind
+        return ""
 
     def product(self) -> Product:
         output = "D" if "D" in self.cells else "C"  # older releases have no D, and write their result to C
         self.require(*_PROBLEM, output)
         a, b, out = (tensor(name, self.cells[name]) for name in ("A", "B", output))
         accumulator = element_type("accum", self.word("accum"))
-        m, n, k, batch = (
-            parse_whole(name, self.cells.get(name, "1"), decimal_comma=self.delimiter != ",")
-            for name in ("m", "n", "k", "batch_count")
-        )
+        m, n, k, batch = map(self.size, ("m", "n", "k", "batch_count"))
         alpha, beta = self.number("alpha", "1"), self.number("beta", "0")
         c_dtype = addend_type(self.cells.get("C", "")) if beta else ""
         return Product(m, n, k, a, b, out, accumulator, batch=batch, alpha=alpha, beta=beta, c_dtype=c_dtype)
@@ -118,9 +118,17 @@ class _Header:
         return ProfilerRow(record.line, named, self.delimiter)
 
 
+@functools.lru_cache(maxsize=16)
+def _word(name: str, cell: str) -> str:
+    """An unknown word only passes its row over, so a damaged one must not be taken for that."""
+    if not _WORD.fullmatch(cell):
+        raise InputError(f"{name} must be one of the profiler's words, not {quoted(cell)}")
+    return cell.lower()
+
+
 def _header_delimiter(line: str) -> str:
     lower = line.lower()
-    if sum(word in lower for word in _HEADER_WORDS) < 3:
+    if sum(map(lower.__contains__, _HEADER_WORDS)) < 3:
         return ""
     fitting = (each for each in _DELIMITERS if len(_HEADER_WORDS.intersection(split_line(lower, each))) >= 3)
     return next(fitting, "")
@@ -140,13 +148,24 @@ def _detect(head: Sequence[str]) -> bool:
 
 def _items(document: Document) -> Iterator[Item]:
     recent: dict[tuple[str | None, ...], None] = {}  # a problem has a row for each kernel
+    kinds: dict[tuple[str | None, ...], Product] = {}  # and many problems differ only in their sizes
+
+    def problem(row: ProfilerRow, key: tuple[str | None, ...]) -> Product | Notice:
+        if all(key[:3]) and (like := kinds.get(key[3:])):
+            return Product(row.size("m"), row.size("n"), row.size("k"), *like[3:])
+        if isinstance(found := _problem(row), Product):
+            kinds[key[3:]] = found
+        return found
+
     for row in ProfilerTables(document):
         if isinstance(row, BadRow):
             yield row
-        elif (key := tuple(map(row.cells.get, (*_PROBLEM, *_OPTIONAL, "Status")))) not in recent:
-            recent = recent if len(recent) < _REMEMBERED_PROBLEMS else {}
+        elif (key := (*map(row.cells.get, _DECIDING), row.delimiter)) not in recent:
+            if len(recent) >= _REMEMBERED_PROBLEMS:
+                recent.clear()
+                kinds.clear()
             recent[key] = None
-            yield from product_items(row.line, 1, _problem, row)
+            yield from product_items(row.line, 1, problem, row, key)
 
 
 def _problem(row: ProfilerRow) -> Product | Notice:

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from tuner.errors import InputError
 from tuner.shapes.formats.logs import counted, is_log, read_log, unique
 from tuner.shapes.formats.products import Product, quoted
+from tuner.shapes.formats.resizing import resizing
 from tuner.shapes.formats.rocm.calls import read_call
 from tuner.shapes.formats.table.records import is_comment
 from tuner.shapes.limits import MAX_LINE_CHARACTERS
@@ -18,6 +19,7 @@ _SHELL_SYNTAX = re.compile(r"[|;&<>#]")
 _REDIRECTED = re.compile(r"\s[0-9]\Z")
 _OPTION = re.compile(r"--?([a-z]\w*)")
 _BEFORE_OPTION = re.compile(r"\s(?=--?[a-z])")
+_SIZE = re.compile(r"( -(?:[mnk]|-size[mnk]|-ld[a-d]|-stride_[a-d]|-solution_index) ++)([0-9]{1,18}+)(?!\S)")
 _LONG_NAMES = {
     "sizem": "m",
     "sizen": "n",
@@ -117,5 +119,5 @@ FORMAT = Format(
     "rocm-bench",
     "hipblaslt-bench or rocblas-bench commands",
     lambda head: is_log(head, _pick),
-    lambda document, _: read_log(_joined(document.lines()), _pick, _product),
+    lambda document, _: read_log(_joined(document.lines()), _pick, resizing(_product, _SIZE)),
 )

@@ -6,12 +6,16 @@ import re
 from tuner.errors import InputError
 from tuner.shapes.formats.logs import counted, is_log, read_log, unique
 from tuner.shapes.formats.products import Product, quoted
+from tuner.shapes.formats.resizing import resizing
 from tuner.shapes.formats.rocm.calls import read_call
 from tuner.shapes.rows import Format, Notice
 
 _CALL = re.compile(r"\{\s*+[\"']?(rocblas_)?function[\"']?\s*+:")
 _ENTRY = re.compile(r"\s*+-\s*+\{")
 _FUNCTION = re.compile(r"rocblas_function|function[\"']?\s*+:\s*+[\"']?matmul")
+_SIZE = re.compile(
+    r"(, [\"']?(?:[MNK]|ld[a-d]|stride_[a-d]|call_count|solution_index)[\"']?: )([0-9]{1,18}+)(?= *[,}])"
+)
 
 
 def _pick(line: str) -> str | None:
@@ -48,5 +52,5 @@ FORMAT = Format(
     "rocm-profile",
     "a hipBLASLt or rocBLAS profile",
     lambda head: is_log(head, _is_certain),
-    lambda document, _: read_log(document.lines(), _pick, _product),
+    lambda document, _: read_log(document.lines(), _pick, resizing(_product, _SIZE)),
 )
