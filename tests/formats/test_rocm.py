@@ -135,3 +135,14 @@ def test_nothing_is_run(read):
     assert read(f"touch ran\n{HIP}; touch ran\n{HIP} && touch ran\n") == [GEMM]
     assert "whole number" in read.error(HIP.replace("1536", "$(touch${IFS}ran)"))
     assert [path.name for path in read.path.parent.iterdir()] == ["log"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "rocblas-bench -f gemm_strided_batched -m 320 -n 40 -k 128 --batch 7",
+        ROCBLAS % ("sgemm_strided_batched", ", batch: 7"),
+    ],
+)
+def test_older_releases_of_rocblas_say_batch(read, text):
+    assert read(text) == [Gemm(40, 320, 128, "float32", batch=7)]

@@ -26,6 +26,7 @@ _LONG_NAMES = {
     "sizek": "k",
     "transposea": "transa",
     "transposeb": "transb",
+    "batch": "batch_count",  # in older releases of rocBLAS
     "r": "precision",
     "f": "function",
     "i": "iters",

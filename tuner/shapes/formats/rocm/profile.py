@@ -45,7 +45,7 @@ def _pair(text: str) -> tuple[str, str]:
     name, colon, value = (part.strip().strip("\"'") for part in text.partition(":"))
     if not (name and colon and value):
         raise InputError(f"{quoted(text.strip())} is not a name and a value")
-    return name, value
+    return "batch_count" if name == "batch" else name, value  # as older releases of rocBLAS call it
 
 
 FORMAT = Format(
