@@ -93,3 +93,11 @@ def test_reading_goes_on_past_what_cannot_be_tuned(read, word):
 def test_a_bad_line_is_named(read, line, cause):
     message = read.error(f"{LINEAR}\n{line}\n")
     assert message.startswith("log:2: ") and cause in message
+
+
+def test_a_count_or_other_output_may_stand_before_a_product(read):
+    assert read.one(f"      3 {LINEAR}\n[rank0] {LINEAR}\n").count == 4
+
+
+def test_a_product_that_ran_into_the_results_of_another_is_not_lost(read):
+    assert read.error(f"{LINEAR}\n{LINEAR},Default,0.1{LINEAR}").startswith("log:2: two calls")

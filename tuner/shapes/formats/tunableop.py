@@ -4,13 +4,13 @@ import functools
 import re
 
 from tuner.errors import InputError
-from tuner.shapes.formats.logs import is_log, read_log
+from tuner.shapes.formats.logs import counted, is_log, read_log
 from tuner.shapes.formats.products import Matrix, Product, UnsupportedError, dtype_of, operand, quoted
 from tuner.shapes.rows import Format
 from tuner.workload.dtypes import DTYPE_BITS
 
 _CELL_BOUNDARY = re.compile(r"[,;\t|]")
-_PLAIN = re.compile(r"[A-Za-z]{1,32}TunableOp_\w++,\w++(?=,|\Z)")  # as PyTorch writes it
+_PLAIN = re.compile(r"\b[A-Za-z]{1,32}TunableOp_\w++,\w++(?=,|\Z)")  # as PyTorch writes it
 _ANY_OPERATOR = re.compile(r"[a-z]*tunableop_")
 _ANY_PARAMETERS = re.compile(r"[ntc]{2}_[0-9]")
 _OPERATOR = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.{1,99})_([ntc]{2})")
@@ -30,8 +30,10 @@ _UNRECORDED_BIAS = "this release of TunableOp records no bias for scaled product
 
 
 def _pick(line: str) -> str | None:
-    if plain := _PLAIN.match(line):
-        return plain[0].lower()
+    if line.count("TunableOp_") > 1:
+        return line.lower()
+    if plain := _PLAIN.search(line):
+        return counted(line, plain.start(), plain[0].lower())
     cells = [cell.strip(" \"'").lower() for cell in _CELL_BOUNDARY.split(line, 2)[:2]]
     if cells[0] == "validator" and cells[1:]:
         return ""
@@ -41,10 +43,12 @@ def _pick(line: str) -> str | None:
 
 def _is_certain(line: str) -> str | None:
     call = _pick(line)
-    return call if call == "" or _ANY_OPERATOR.match(call or "") else None
+    return call if call == "" or _ANY_OPERATOR.match((call or "").lstrip("0123456789 ")) else None
 
 
 def _product(call: str) -> Product:
+    if call.count("tunableop_") > 1:
+        raise InputError("two calls have run together; give each a line of its own")
     operator, _, parameters = call.partition(",")
     if (given := _PARAMETERS.fullmatch(parameters)) is None:
         raise InputError(f"{quoted(parameters)} is not a product such as tn_1536_24_512_ld_512_512_1536")
