@@ -145,3 +145,7 @@ def test_what_is_not_understood_is_named(read, layers, changes, expected, named)
 )
 def test_a_bad_configuration_is_named(read, text, options, message):
     assert read.error(text, **({"m": 1} | options)).startswith(message)
+
+
+def test_a_label_named_m_does_not_make_a_table_of_it(layers):
+    assert layers(config(id2label={"0": "M"}, label2id={"M": 0})) == layers(config())

@@ -1,6 +1,7 @@
 """Turn a configuration into rows, which take their M from `--m`."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ Config = Mapping[str, Any]
 
 _TEXT = "text_config"
 _SIGNS = ('"hidden_size"', '"n_embd"', '"architectures"', '"transformers_version"', f'"{_TEXT}"')
+_SIZE_KEYS = [re.compile(rf'"{size}"\s*:', re.IGNORECASE) for size in "mn"]  # of a row in a table
 _WITH_VOCABULARY = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 _REMARKS = {
     "quantization_config": "quantization_config is dropped; give it with --b-dtype and --group-size",
@@ -26,7 +28,7 @@ _REMARKS = {
 
 def _detect(head: Sequence[str]) -> bool:
     text = json_start(head)
-    if not text.startswith("{") or '"m"' in text.lower():
+    if not text.startswith("{") or all(size.search(text) for size in _SIZE_KEYS):
         return False
     return '"model_type"' in text or any(sign in text for sign in _SIGNS)
 
