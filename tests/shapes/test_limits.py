@@ -40,7 +40,7 @@ class Endless(io.RawIOBase):
 
     def read(self, size):
         self.size += size
-        assert self.size < 2 * limits.MAX_JSON_CHARACTERS
+        assert self.size < limits.FREE_TABLE_CHARACTERS + 2**20
         start, self.start = self.start, b""
         return (start + self.repeated * size)[:size]
 
@@ -48,7 +48,8 @@ class Endless(io.RawIOBase):
 @pytest.mark.parametrize(
     ("start", "repeated", "message"),
     [
-        ("m,n,k\n1,2,3\n", "7", ":3: the line is longer than the limit of 1,048,576 characters"),
+        ("m,n,k\n1,2,3\n", "7", ":3: the line is longer than the limit of 67,108,864 characters"),
+        ("1 2 3\n1 2 3\n", "7", ":3: the line is longer than the limit of 1,048,576 characters"),
         ("", "\0", ":1: holds binary data"),
         ("", "word\n", ":1: no header"),
         (f"[{ROW % 1},", " ", ": is over 32 MiB"),
@@ -80,13 +81,40 @@ def test_distinct_shapes(read, monkeypatch):
         read("".join(f"{m} 1 1\n" for m in range(1, 9)))
 
 
+def test_the_limit_on_shapes_spares_a_tables_first_64_mebibytes(read, monkeypatch):
+    monkeypatch.setattr("tuner.shapes.merging.MAX_SHAPES", 3)
+    table = "m,n,k\n" + "".join(f"{m},1,1\n" for m in range(1, 9))
+    monkeypatch.setattr("tuner.shapes.collecting.FREE_TABLE_CHARACTERS", len(table))
+    assert len(read(table)) == 8
+    with pytest.raises(InputError, match="more distinct shapes than the limit"):
+        read(table + "\n")
+
+
+WIDE = ",".join(["x" * 100_000] * 12)
+LARGE_TABLES = {
+    "long comment": f"m,n,k\n# {WIDE}\n1,2,3\n",
+    "long preamble": f"# {'x' * 10_000}\n" * 200 + "m,n,k\n1,2,3\n",
+    "long row": f"m,n,k{',note' * 12}\n1,2,3,{WIDE}\n",
+    "long quoted cells": f"m,n,k{',note' * 12}\n1,2,3" + f',"{"x" * 100_000}\nx"' * 12,
+    "many columns": f"m,n,k{',note' * 2500}\n1,2,3{',x' * 2500}\n",
+}
+
+
+@pytest.mark.parametrize("name", LARGE_TABLES)
+def test_a_table_of_up_to_64_mebibytes_meets_no_other_limit(read, name):
+    assert read(LARGE_TABLES[name]) == [Gemm(1, 2, 3)]
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
         (f"1 2 {2**31}", "k must be from 1 to 2147483647"),
         ("m,n,k,count\n" + f"1,2,3,{2**62}\n" * 2, "add up to more than"),
         (ROW % ("9" * 5000), "too long for a number"),
-        ("m,n,k," + ",".join(f"c{at}" for at in range(2000)), "more columns than the limit of 2,000"),
+        (
+            ROW % ",".join(["0", *(f'"c{at}":0' for at in range(2000))]),
+            "more columns than the limit of 2,000",
+        ),
         ("m,n,k,dtype\n1,2,3," + "x" * 100_000, "unknown dtype"),
     ],
     ids=["size", "count", "digits", "columns", "cell"],

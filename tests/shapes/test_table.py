@@ -166,3 +166,7 @@ def test_the_switch_promises_only_for_rows_that_do_not_say(read, notices):
 def test_a_column_that_only_resembles_constant_b_promises_nothing(read, notices):
     assert read("m,n,k,constraint,constant\n1,2,3,1,1\n") == [Gemm(1, 2, 3)]
     assert notices[0] == "list.csv: ignored columns 'constraint', 'constant'"
+
+
+def test_a_markdown_table(read):
+    assert read("| k | m | n |\n|---|:---:| ---: |\n| 3 | 1 | 2 |\n") == [Gemm(1, 2, 3)]

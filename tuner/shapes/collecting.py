@@ -8,6 +8,8 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.shapes.document import Document
 from tuner.shapes.flags import Completer, Remarks
+from tuner.shapes.formats import table
+from tuner.shapes.limits import FREE_TABLE_CHARACTERS
 from tuner.shapes.merging import LimitError, Merger
 from tuner.shapes.rows import BadRow, Format, Item, Notice, Notify, Options, Row, Unsupported
 from tuner.workload import Gemm, untunable
@@ -66,6 +68,7 @@ class Collector:
     ) -> None:
         self.left_out, self.untunable = Causes(), Causes()
         self._document, self._format, self._merger, self._any_m = document, form, merger, any_m
+        self._is_table = form is table.FORMAT
         self._completer = Completer(flags, form.assumes)
         self._batch, self._count = flags.get("batch", 1), flags.get("count", 1)
         self._kinds: dict[tuple[Any, ...], _Kind | str] = {}
@@ -138,6 +141,8 @@ class Collector:
             self.left_out.add(row.line, kind, row.times)
             return
         self._merger.add(kind.number, 1 if self._any_m else m, n, k, batch, count * row.times)
+        if not self._is_table or self._document.characters_read > FREE_TABLE_CHARACTERS:
+            self._merger.check_limit()
         self._completer.note(kind.remarks, row.times)
         if kind.untunable:
             self.untunable.add(row.line, kind.untunable, row.times)

@@ -28,20 +28,27 @@ class Document:
 
     def __init__(self, name: str, blocks: Iterator[str]) -> None:
         self.name = name
-        rest, start = self._checked(blocks), ""
-        for block in rest:
-            start += block
-            if len(start) > MAX_LINE_CHARACTERS:
+        self.characters_read = 0
+        self._blocks: Iterator[str] = self._checked(blocks)
+        self.head = self.first_lines(MAX_LINE_CHARACTERS)
+
+    def first_lines(self, characters: int) -> list[str]:
+        """As `head`, but cut short only after about so many characters."""
+        taken, size, endings = [], 0, 0
+        for block in self._blocks:
+            taken.append(block)
+            size, endings = size + len(block), endings + block.count("\n")
+            if size > characters or (size > MAX_LINE_CHARACTERS and endings >= HEAD_LINES):
                 break
-        self.head = start.split("\n", HEAD_LINES)[:HEAD_LINES]
-        self._blocks = chain([start], rest)
+        self._blocks = chain(taken, self._blocks)
+        return "".join(taken).split("\n", HEAD_LINES)[:HEAD_LINES]
 
     def locate(self, line: int, message: object) -> str:
         return f"{self.name}:{line}: {message}"
 
-    def lines(self) -> Iterator[tuple[int, str]]:
+    def lines(self, longest: int = MAX_LINE_CHARACTERS) -> Iterator[tuple[int, str]]:
         """Each line's number, from 1, and its text without the ending."""
-        return enumerate(chain.from_iterable(self._split_blocks()), start=1)
+        return enumerate(chain.from_iterable(self._split_blocks(longest)), start=1)
 
     def text(self, most: int) -> str:
         """All of it, unless that is more than so many characters."""
@@ -53,17 +60,20 @@ class Document:
                 raise InputError(f"{self.name}: {cause}")
         return "".join(blocks)
 
-    def _split_blocks(self) -> Iterator[list[str]]:
-        unfinished, done = "", 0
+    def _split_blocks(self, most: int) -> Iterator[list[str]]:
+        unfinished: list[str] = []
+        done = 0
         for block in self._blocks:
-            lines = (unfinished + block).split("\n")
-            if len(longest := max(lines, key=len)) > MAX_LINE_CHARACTERS:
-                cause = f"the line is longer than the limit of {MAX_LINE_CHARACTERS:,} characters"
-                raise InputError(self.locate(done + lines.index(longest) + 1, cause))
-            unfinished = lines.pop()
+            *lines, last = block.split("\n")
+            if lines:
+                lines[0], unfinished = "".join([*unfinished, lines[0]]), []
+            unfinished.append(last)
+            if max(lengths := [*map(len, lines), sum(map(len, unfinished))]) > most:
+                cause = f"the line is longer than the limit of {most:,} characters"
+                raise InputError(self.locate(done + lengths.index(max(lengths)) + 1, cause))
             done += len(lines)
             yield lines
-        yield [unfinished] if unfinished else []
+        yield ["".join(unfinished)] if any(unfinished) else []
 
     def _checked(self, blocks: Iterator[str]) -> Iterator[str]:
         line = 1
@@ -73,6 +83,7 @@ class Document:
                     line += block.count("\n", 0, block.index(chr(control[0])))
                     raise InputError(self.locate(line, "holds binary data, not text; save the list as CSV"))
                 line += block.count("\n")
+                self.characters_read += len(block)
                 yield block
         except (OSError, EOFError, zlib.error) as error:
             cause = getattr(error, "strerror", None) or error

@@ -30,6 +30,8 @@ class Merger:
         self._counts[key] = total = self._counts.get(key, 0) + count
         if total > MAX_COUNT:
             raise LimitError(f"the counts of this shape add up to more than {MAX_COUNT}")
+
+    def check_limit(self) -> None:
         if len(self._counts) > MAX_SHAPES:
             raise LimitError(f"there are {_TOO_MANY}")
 

@@ -7,7 +7,6 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.shapes.formats.table.dialects import BIAS, LAYOUT, SCALE, Dialect
 from tuner.shapes.formats.table.names import SIZE_COLUMNS, advice_on, known_column, squeezed
-from tuner.shapes.limits import MAX_COLUMNS
 from tuner.shapes.rows import Notice
 from tuner.shapes.sizes import parse_whole
 from tuner.workload import flag_text
@@ -32,8 +31,6 @@ class Columns:
     """Raises `InputError`, with a line for each problem, if the names cannot be trusted."""
 
     def __init__(self, names: Sequence[str], dialect: Dialect) -> None:
-        if sum(map(bool, names)) > MAX_COLUMNS:
-            raise InputError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
         self.names = list(names)
         self.width = max((at + 1 for at, name in enumerate(names) if name), default=0)
         self.column_at: dict[int, str] = {}

@@ -11,6 +11,7 @@ from tuner.shapes.formats.table.dialects import Dialect
 from tuner.shapes.formats.table.names import SIZE_COLUMNS, advice_on, known_column
 from tuner.shapes.formats.table.records import is_comment
 from tuner.shapes.json_values import json_items, json_start, parse_json
+from tuner.shapes.limits import MAX_COLUMNS
 from tuner.shapes.rows import BadRow, Item, Notice, Row
 
 _MAX_HEADERS_KEPT = 256
@@ -92,6 +93,8 @@ class _Objects:
     def _header(self, names: tuple[str, ...]) -> Columns:
         if missing := [column for column in SIZE_COLUMNS if column not in map(known_column, names)]:
             raise InputError(f"the object has no {' or '.join(map(repr, missing))}; {_EXPECTED}")
+        if len(names) > MAX_COLUMNS:
+            raise InputError(f"there are more columns than the limit of {MAX_COLUMNS:,}")
         if len(self._headers) >= _MAX_HEADERS_KEPT:
             self._headers.clear()
         self._headers[names] = columns = Columns(names, self._dialect)

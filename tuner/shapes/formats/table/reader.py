@@ -17,18 +17,21 @@ from tuner.shapes.formats.table.records import (
     record_of,
     record_texts,
 )
+from tuner.shapes.limits import FREE_TABLE_CHARACTERS
 from tuner.shapes.rows import BadRow, Item, Notice, Row
 from tuner.workload.gemm import FORMULA_COLUMNS, SWITCHES
 
 _SPLIT_NUMBER = re.compile(r"[1-9][0-9]{0,2},[0-9]{3}")
 _SUMMARY_LABEL = re.compile(r"((grand |sub)?totals?|sum|average|avg|(geo)?mean):?", re.IGNORECASE)
+_RULE = re.compile(r"(:?-{3,}+:?)?")  # under the header of a Markdown table
 _AITER_FILE = re.compile(r"tuned_(batched_)?gemm[^/]*$")
 
 
 def read_table(document: Document, dialect: Dialect) -> Iterator[Item]:
-    if isinstance(header := find_header(document.head), BadRow):
+    if isinstance(header := find_header(document.first_lines(FREE_TABLE_CHARACTERS)), BadRow):
         raise InputError(document.locate(header.line, header.cause))
-    texts = record_texts(islice(document.lines(), header.line - 1, None), header.delimiter)
+    lines = islice(document.lines(FREE_TABLE_CHARACTERS), header.line - 1, None)
+    texts = record_texts(lines, header.delimiter)
     columns = _columns(document, header, next(texts)[1], dialect)
     if header.title_line:
         yield Notice(f"ignored the text above the header on line {header.line}", header.title_line)
@@ -66,6 +69,8 @@ def _columns(document: Document, header: Header, text: str, dialect: Dialect) ->
 def _holds_no_shape(record: Record, header: Columns) -> bool:
     cells = record.cells
     if record.is_comment or not any(cells):
+        return True
+    if "---" in cells[len(cells) // 2] and all(map(_RULE.fullmatch, cells)):
         return True
     # A spreadsheet quotes a comment that has a comma in it, and joining files repeats their header.
     return (not any(cells[1:]) and is_comment(cells[0])) or cells == header.names

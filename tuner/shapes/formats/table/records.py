@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, NamedTuple
 
-from tuner.shapes.limits import MAX_LINE_CHARACTERS
+from tuner.shapes.limits import FREE_TABLE_CHARACTERS
 from tuner.shapes.rows import BadRow
 
 # A spreadsheet's error value in the first column (#DIV/0!, #N/A, #NAME?, ####) is no comment.
@@ -87,7 +87,7 @@ def _noting(lines: Iterable[str], taken: list[str]) -> Iterator[str]:
     for line in lines:
         taken.append(line)
         yield line + "\n"
-        if (size := size + len(line) + 1) > MAX_LINE_CHARACTERS:
+        if (size := size + len(line) + 1) > FREE_TABLE_CHARACTERS:
             return
 
 
