@@ -111,6 +111,13 @@ def test_a_record_that_has_failed_since_does_not_come_back_and_is_withdrawn(a, b
         assert (contents(target), unbuilt(target)) == (([], [failure]), [])
 
 
+@pytest.mark.parametrize("batch_rows", [1, 2, 3, 4])
+def test_a_failure_that_its_source_later_overrules_withdraws_nothing(a, b, move, monkeypatch, batch_rows):
+    monkeypatch.setattr(merge, "BATCH_ROWS", batch_rows)
+    move(add(add(a, 2, WRONG), 3, TIMED), add(b, 1, record()))
+    assert contents(b) == ([record()], [WRONG, TIMED])
+
+
 def test_merged_cards_layouts_and_biases_each_get_their_own_record_or_a_miss(
     tmp_path, db_command, monkeypatch
 ):

@@ -28,11 +28,16 @@ class Merger:
         """Counts rows by table, and by whether they changed anything. None starts another source."""
         counts: Counter[tuple[str, bool]] = Counter()
         source = itertools.chain([None], rows)
+        doubted: dict[tuple[Gemm, Gpu], None] = {}
         while batch := list(itertools.islice(source, BATCH_ROWS)):
             with self._tables.transaction():
                 counts.update(self._merge_batch(batch))
-        if counts["records", True]:
+            for trial in _failures_on_card(batch):  # held ones too, in case an earlier merge was stopped
+                doubted |= dict.fromkeys((gemm, trial.gpu) for gemm in (trial.gemm, trial.gemm.any_m))
+        if doubted or counts["records", True]:
             with self._tables.transaction():
+                for gemm, gpu in doubted:  # only now, since a later trial may overrule a failure
+                    self._standings.settle(gemm, gpu)
                 self._tables.drop_unused_binaries()
         return counts
 
@@ -40,16 +45,11 @@ class Merger:
         for history in self._histories.values():
             history.catch_up()
         results = []
-        doubted: set[tuple[Gemm, Gpu]] = set()
         for dated in batch:
             if dated is None:
                 self._source += 1
-                continue
-            results.append(result := self._add(dated))
-            if result[1] and isinstance(trial := dated.row, Trial) and _failed_on_card(trial):
-                doubted |= {(trial.gemm, trial.gpu), (trial.gemm.any_m, trial.gpu)}  # its safe record too
-        for gemm, gpu in doubted:
-            self._standings.settle(gemm, gpu)
+            else:
+                results.append(self._add(dated))
         return results
 
     def _add(self, dated: Dated) -> tuple[str, bool]:
@@ -65,5 +65,6 @@ class Merger:
         return "comparisons", self._histories["comparisons"].add(values, date, self._source)
 
 
-def _failed_on_card(trial: Trial) -> bool:
-    return trial.outcome.reached_gpu and trial.outcome is not Outcome.TIMED
+def _failures_on_card(batch: list[Dated | None]) -> list[Trial]:
+    trials = (dated.row for dated in batch if dated and isinstance(dated.row, Trial))
+    return [trial for trial in trials if trial.outcome.reached_gpu and trial.outcome is not Outcome.TIMED]
