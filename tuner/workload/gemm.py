@@ -251,8 +251,10 @@ _LATE_COLUMNS = COLUMNS[COLUMNS.index("constant_b") :]
 def resized(gemm: Gemm, m: int, n: int, k: int, batch: int, count: int) -> Gemm:
     """A fast `replace` for long lists. The caller has checked the numbers."""
     copy = object.__new__(Gemm)
-    columns = vars(gemm) if len(vars(gemm)) == len(COLUMNS) else gemm.columns()  # without what is cached
-    vars(copy).update(columns, m=m, n=n, k=k, batch=batch, count=count)
+    given = vars(gemm)
+    columns = given.copy() if len(given) == len(COLUMNS) else gemm.columns()  # without what is cached
+    columns["m"], columns["n"], columns["k"], columns["batch"], columns["count"] = m, n, k, batch, count
+    object.__setattr__(copy, "__dict__", columns)
     return copy
 
 
