@@ -49,11 +49,11 @@ def read_log(
                 first_other, others = first_other or number, others + 1
 
     for number, call, times in tally(calls()):
-        repeats = _REPEATS.match(call)
-        if repeats:
+        if repeats := _REPEATS.match(call):
             yield Notice(_COUNTED)
-        text, factor = (call[repeats.end() :], int(repeats[1])) if repeats else (call, 1)
-        yield from product_items(number, times * factor, read, text)
+            yield from product_items(number, times * int(repeats[1]), read, call[repeats.end() :])
+        else:
+            yield from product_items(number, times, read, call)
     if others == 1:
         yield Notice(f"line {first_other} is no call in this format, and is passed over")
     elif others:

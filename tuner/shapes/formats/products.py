@@ -80,7 +80,7 @@ class Product(NamedTuple):
         A column-major A·B is, in the same memory, the row-major product of B's and A's transposes.
         """
         swapped = not self.out.row_major
-        a, b = self._our_operands()
+        a, b = (self.b, self.a) if swapped else (self.a, self.b)
         return {
             "m": self.n if swapped else self.m,
             "n": self.m if swapped else self.n,
@@ -97,9 +97,9 @@ class Product(NamedTuple):
     def row(self, line: int, times: int, remarks: list[str]) -> Row | None:
         """Adds to `remarks` what it assumes or drops."""
         m, n, k, batch = self.m, self.n, self.k, self.batch
-        if (least := min(m, n, k, batch, self.calls)) < 0:
-            raise InputError(f"a size or a count must not be negative, as {least} is")
-        if least == 0:
+        if m <= 0 or n <= 0 or k <= 0 or batch <= 0 or self.calls <= 0:
+            if (least := min(m, n, k, batch, self.calls)) < 0:
+                raise InputError(f"a size or a count must not be negative, as {least} is")
             remarks.append(_EMPTY)
             return None
         values = self.columns()
@@ -118,11 +118,8 @@ class Product(NamedTuple):
         remarks += self.remarks
         return Row(line, values, times * self.calls)
 
-    def _our_operands(self) -> tuple[Matrix, Matrix]:
-        return (self.a, self.b) if self.out.row_major else (self.b, self.a)
-
     def _steps(self) -> list[str]:
-        a, b = self._our_operands()
+        a, b = (self.a, self.b) if self.out.row_major else (self.b, self.a)
         if self.has_bias and self.out.row_major:
             raise UnsupportedError("a bias for each row of the output")
         steps = (

@@ -57,7 +57,7 @@ def _product(call: str) -> Product:
     a, b, out = kind.a, kind.b, kind.out
     if lda:
         a, b, out = a.with_pitch(int(lda)), b.with_pitch(int(ldb)), out.with_pitch(int(ldc))
-    return kind._replace(m=int(m), n=int(n), k=int(k), a=a, b=b, out=out, batch=int(batch or 1))
+    return Product(int(m), int(n), int(k), a, b, out, kind.compute_dtype, int(batch or 1), *kind[8:])
 
 
 @functools.lru_cache(maxsize=64)
