@@ -1,14 +1,19 @@
 """What serving learns from stored reports."""
 
+import copy
+import pickle
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tuner
 from tests.runtime.host_kernel import record_of
+from tests.verify import stored
 from tuner.database import Database
 from tuner.hardware import H100
 from tuner.report.comparison import Comparison, Entry, Role, Timing, Verdict, verdict
+from tuner.runtime import server
 from tuner.runtime.sources import read_served
 
 GEMM = tuner.Gemm(8, 8, 8)
@@ -53,3 +58,14 @@ def test_a_loss_reaches_explain(tmp_path):
 )
 def test_only_the_latest_report_counts_and_only_like_for_like(tmp_path, ours, theirs):
     assert slower(tmp_path / "r.db", (Entry(burst=SLOW), Entry(burst=FAST)), (ours, theirs)) == {}
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda kernels: pickle.loads(pickle.dumps(kernels))])
+def test_loaded_kernels_can_be_copied_with_the_model_that_holds_them(tmp_path, monkeypatch, copied):
+    monkeypatch.setattr(server, "gpu_at", lambda _: H100)
+    other = tuner.Gemm(512, 64, 512)
+    path = stored.store(tmp_path / "r.db", stored.record(), stored.record(other, time_us=3.0), stored.SAFE)
+    kernels = tuner.load(path)
+    assert kernels.explain(stored.GEMM).time_us == 10.0
+    twin = copied(kernels)
+    assert [twin.explain(gemm).time_us for gemm in (stored.GEMM, other)] == [10.0, 3.0]

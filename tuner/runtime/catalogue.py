@@ -68,6 +68,10 @@ class Catalogue:
         self._spans: dict[tuple[Gemm, str], list[list[Span]]] = {}  # by family and architecture
         self._warned: set[tuple[str, str]] = set()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """With every record decoded, since a database's rows can be neither pickled nor copied."""
+        return vars(self) | {"_records": Shelves(self._records), "_safe": Shelves(self._safe)}
+
     def choose(self, gemms: Sequence[Gemm], gpu: Gpu, *fallbacks: Sequence[Gemm]) -> Record:
         """The best record at the very M of any of `gemms`, or else of the fallbacks."""
         groups = enumerate((gemms, *fallbacks))
