@@ -97,7 +97,7 @@ def prior_for_predicting(gpu: Gpu) -> Prior | None:
 
 
 def prior_for_searching(gpu: Gpu) -> Prior | None:
-    """Only where trials have shown that the trees help. Elsewhere a search has better: its own timings."""
+    """Only on an architecture that the trees have seen. Elsewhere a search has better: its own timings."""
     trained = _shipped()
     return trained.prior(gpu) if trained is not None and gpu.arch in trained.notes.architectures else None
 

@@ -9,8 +9,8 @@ from tuner.errors import InputError
 from tuner.shapes.document import Document
 from tuner.shapes.limits import MAX_JSON_CHARACTERS, MAX_NESTING
 
-_GAP = re.compile(r"(?:\s+|(?:#|//|```)[^\n]*)*+")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
+_GAP = re.compile(r"(?>\s+|(?:#|//|```)[^\n]*)*+")
+_STRING_OR_BRACKET = re.compile(r'"(?>[^"\\]++|\\.)*+"?|[][{}]', re.DOTALL)
 _START = re.compile(r'\{\s*(["}]|\Z)|\[\s*([][{]|\Z)')
 _MAX_DIGITS = 64
 

@@ -16,7 +16,7 @@ from tuner.shapes.rows import BadRow, Item, Notice, Row
 
 _MAX_HEADERS_KEPT = 256
 _EXPECTED = 'a row is an object such as {"m": 16, "n": 4096, "k": 4096}'
-_WRAPPER = re.compile(r'\A\{(?:(?!"[kK]")[^][{}])*+(?=\[\s*\{)')  # up to the list in {"shapes": [...]}
+_WRAPPER = re.compile(r'\A\{(?>(?!"[kK]")[^][{}])*+(?=\[\s*\{)')  # up to the list in {"shapes": [...]}
 
 
 def is_json_lines(head: Sequence[str]) -> bool:

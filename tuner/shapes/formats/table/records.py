@@ -46,7 +46,7 @@ def read_records(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[R
 def record_texts(lines: Iterable[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, str]]:
     """The lines from the header on, joined where a quoted cell spans several."""
     within_cell = f'[^"{re.escape(delimiter)}]*+'
-    surely_closed = re.compile(f'(?:[^"]*+"{within_cell}")*+[^"]*+').fullmatch
+    surely_closed = re.compile(f'(?>[^"]*+"{within_cell}")*+[^"]*+').fullmatch
     rest = iter(lines)
     for at, (number, line) in enumerate(rest):
         if '"' in line and not surely_closed(line) and not (at and is_comment(line)):
