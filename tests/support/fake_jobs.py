@@ -39,7 +39,7 @@ def done(result):
 class FakeJobs:
     """Each `on_` function takes a schedule, and may return a result to give instead of the usual one."""
 
-    build_slots = 4
+    build_slots, card = 4, "GPU-fake"
 
     def __init__(self, on_build=None, on_measure=None, on_final=None, on_heat=None):
         self.measured, self.heats, self.finals = [], [], []

@@ -1,6 +1,6 @@
 """Where builds and measurements run."""
 
-from tuner.jobs.interface import Jobs
+from tuner.jobs.interface import Fleet, Jobs
 from tuner.jobs.local import LocalJobs
 
-__all__ = ["Jobs", "LocalJobs"]
+__all__ = ["Fleet", "Jobs", "LocalJobs"]

@@ -23,7 +23,7 @@ class LocalJobs:
 
     def __init__(self, gpu: Gpu, device: int = 0) -> None:
         self.build_slots = min(len(os.sched_getaffinity(0)), MAX_BUILD_SLOTS)
-        self._gpu = gpu
+        self._gpu, self.card = gpu, ""
         builders = [Worker("tuner.jobs.builder:Builder") for _ in range(self.build_slots)]
         bench = Worker("tuner.measure.bench:Bench", device)
         self._workers = [*builders, bench]
