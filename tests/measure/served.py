@@ -39,6 +39,9 @@ class Toy:
 class FakeBench(Toy):
     """A kernel is a word that says how it behaves, or its time."""
 
+    def __init__(self, ordinal=0):
+        self.ordinal = ordinal
+
     def prepare(self, gemm, data):
         self.data = data
 
@@ -52,6 +55,9 @@ class FakeBench(Toy):
     def check(self, kernel, data, runs):
         assert data is self.data
         return Failure(Outcome.WRONG_RESULT, data.value) if kernel == data.name else None
+
+    def heat(self, kernels):
+        return [self.measure(kernel) for kernel in kernels]
 
     def race(self, kernels, seconds):
         return [self.measure(kernel) for kernel in kernels]

@@ -1,7 +1,7 @@
 """What a database holds, as plain values."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any, NamedTuple
 
@@ -76,6 +76,7 @@ class Record:
     time_us: float | None = None  # from the final; None if predicted
     trials: int = 0  # the family's current timed trials, from which it was chosen
     first_m: int | None = None  # from this M up to its own, a sweep measured it to be the pick
+    card: str = field(default="", compare=False)  # the UUID of the card that timed it, where that is known
 
     @property
     def rank(self) -> tuple[bool, float]:

@@ -29,7 +29,9 @@ def _driver() -> ctypes.CDLL:
 
 
 def _call(name: str, *arguments: object) -> None:
-    if status := getattr(_driver(), name)(*arguments):
+    if (function := getattr(_driver(), name, None)) is None:
+        raise CudaError(f"the NVIDIA driver has no {name}")
+    if status := function(*arguments):
         text = ctypes.c_char_p(b"an unknown error")
         _driver().cuGetErrorString(status, ctypes.byref(text))
         raise CudaError(f"the NVIDIA driver says: {(text.value or b'').decode()} (error {status} in {name})")
@@ -58,6 +60,22 @@ def has_driver() -> bool:
             f"the NVIDIA driver runs CUDA {driver_version()}; 13.0 is needed (driver 580 or later)"
         )
     return True
+
+
+def device_count() -> int:
+    """How many CUDA_VISIBLE_DEVICES leaves. Raises CudaError without a driver, or if it leaves none."""
+    _call("cuInit", 0)
+    return _integer("cuDeviceGetCount")
+
+
+@functools.cache
+def uuid_at(ordinal: int) -> str:
+    """As nvidia-smi prints it, except that a MIG instance's own also starts with GPU. Raises CudaError."""
+    _call("cuInit", 0)
+    octets = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid_v2", octets, _integer("cuDeviceGet", ordinal))
+    text = octets.raw.hex()
+    return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
 @functools.cache

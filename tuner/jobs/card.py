@@ -1,0 +1,53 @@
+"""One card of this machine, and the process that measures on it."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from tuner.database import Failure
+from tuner.errors import CudaError
+from tuner.hardware import Gpu
+from tuner.measure.referee import Referee
+from tuner.measure.worker import Worker
+from tuner.plan import Kernel
+from tuner.runtime import devices
+from tuner.workload import Gemm
+
+
+class Card:
+    """Runs its jobs one at a time, in order. Nothing touches the GPU before the first."""
+
+    def __init__(
+        self,
+        gpu: Gpu,
+        ordinal: int,
+        note: Callable[[str], None] | None = None,
+        bench: str = "tuner.measure.bench:Bench",
+    ) -> None:
+        """`bench` is the `module:name` of what the measuring process serves. It is given the ordinal."""
+        self._ordinal = ordinal
+        self._worker = Worker(bench, ordinal)
+        self._referee = Referee(self._worker, gpu)
+        self._thread = ThreadPoolExecutor(1)
+
+    @property
+    def uuid(self) -> str:
+        """Empty if the driver does not tell."""
+        try:
+            return devices.uuid_at(self._ordinal)
+        except CudaError:
+            return ""
+
+    def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
+        return self._thread.submit(self._referee.measure, gemm, kernel)
+
+    def heat(self, gemm: Gemm, kernels: Sequence[Kernel]) -> Future[list[float] | Failure]:
+        return self._thread.submit(self._referee.heat, gemm, kernels)
+
+    def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> Future[list[float | Failure]]:
+        return self._thread.submit(self._referee.final, gemm, kernels, seconds)
+
+    def close(self) -> None:
+        """Ends the job in progress, and cancels those that wait."""
+        self._worker.interrupt()
+        self._thread.shutdown(cancel_futures=True)
+        self._worker.replace()
