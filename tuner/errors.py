@@ -25,5 +25,9 @@ class DeviceMemoryError(CudaError):
     """The card's memory ran out, perhaps because another program holds it."""
 
 
+class ClusterError(TunerError):
+    """A cluster's scheduler cannot be reached, or it has no worker that the run can use."""
+
+
 class BuildError(TunerError):
     """A schedule, or the launcher, cannot be compiled."""

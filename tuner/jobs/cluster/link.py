@@ -1,0 +1,139 @@
+"""The one connection: to the scheduler, through which every request and reply passes."""
+
+import asyncio
+import logging
+import pickle
+import re
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from distributed import Client, Future
+from distributed.versions import VersionMismatchWarning
+
+from tuner.errors import ClusterError, InputError
+
+CONNECT_S = 4.0
+SILENCE_S = 30.0
+RESUMES = "What was finished is stored, and the same command resumes the run"
+_CLOSE_S = 1.0
+_TICK_S = 0.1
+_ADDRESS = re.compile(r"(?:(?:tcp|tls)://)?(?:[\w.-]+|\[[\w:.%]+\]):([0-9]{1,5})")
+
+
+def checked_address(address: str) -> str:
+    """Dask would take much else, and would fill in a host, a port or a whole cluster."""
+    match = _ADDRESS.fullmatch(address.strip()) if isinstance(address, str) else None
+    if match is None or not 0 < int(match[1]) < 2**16:
+        raise InputError(f"a cluster's address is tcp://HOST:PORT or tls://HOST:PORT, not {address!r}")
+    return match[0]
+
+
+class Link:
+    """For one event loop, which its methods must run in."""
+
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._client: Any = None
+        self._stream = None
+
+    async def connect(self) -> None:
+        try:
+            with warnings.catch_warnings(action="ignore", category=VersionMismatchWarning):
+                self._client = Client(
+                    self.address,
+                    asynchronous=True,
+                    timeout=CONNECT_S,
+                    set_as_default=False,
+                    direct_to_workers=False,
+                )
+                async with asyncio.timeout(CONNECT_S + 1):  # Dask's limit leaves out the handshake
+                    await self._client
+        except Exception as error:
+            raise ClusterError(self._unreachable(error)) from None
+        self._stream = self._client.scheduler_comm
+        for topic in ("print", "warn"):  # other people's tasks would write to our terminal
+            self._client.unsubscribe_topic(topic)
+
+    async def workers(self) -> dict[str, dict[str, Any]]:
+        """What the scheduler knows of each, by address. Raises ClusterError if it has gone."""
+        asking = asyncio.ensure_future(self._client.scheduler.identity(n_workers=-1))
+        # Ticks are counted, because a clock would also count the time that this process was suspended.
+        for _ in range(round(SILENCE_S / _TICK_S)):
+            await asyncio.wait([asking], timeout=_TICK_S)
+            if self._client.scheduler_comm is not self._stream or (asking.done() and asking.exception()):
+                raise ClusterError(f"the scheduler at {self.address} has gone away. {RESUMES}")
+            if asking.done():
+                return asking.result()["workers"]
+        raise ClusterError(f"the scheduler at {self.address} has been silent for {SILENCE_S:g} s. {RESUMES}")
+
+    async def survey(self, worker: str, has_card: bool) -> dict[str, Any]:
+        """It needs none of the worker's threads, which others may be using."""
+
+        async def tuner_survey(dask_worker: Any) -> dict[str, Any]:
+            from tuner.jobs.cluster.station import survey
+
+            return await survey(dask_worker, has_card)
+
+        return (await self._client.run(tuner_survey, workers=[worker]))[worker]
+
+    def submit(self, worker: str, key: str, request: object, gpus: float = 0, priority: int = 0) -> Future:
+        """The task may run on that worker alone, so Dask never takes it elsewhere."""
+
+        # A local function travels as its code, and the request as bytes, so the scheduler needs no tuner.
+        def relay(request: bytes) -> bytes:
+            from tuner.jobs.cluster.station import answer
+
+            return answer(request)
+
+        return self._client.submit(
+            relay,
+            pickle.dumps(request),
+            key=key,
+            workers=[worker],
+            allow_other_workers=False,
+            resources={"GPU": gpus} if gpus else None,
+            priority=priority,
+            fifo_timeout="0 ms",
+        )
+
+    async def close(self) -> None:
+        if self._client is None:
+            return
+        with suppress(Exception):
+            async with asyncio.timeout(_CLOSE_S):
+                await self._client.close()
+        if self._stream is not None:
+            self._stream.abort()
+        self._client.status = "closed"  # or its finaliser would try again, without a loop
+
+    def _unreachable(self, error: BaseException) -> str:
+        while error.__cause__ is not None and not isinstance(error, TimeoutError):
+            error = error.__cause__
+        cause = "no answer" if isinstance(error, TimeoutError) else str(error).rpartition(">: ")[2]
+        text = f"cannot connect to a Dask scheduler at {self.address}: {cause or type(error).__name__}"
+        if self.address.startswith("tls://"):
+            text += ". The certificates come from distributed.comm.tls in Dask's configuration"
+        return text
+
+
+@contextmanager
+def silenced_thread() -> Iterator[None]:
+    """Drops what this thread logs. A Dask client of the user's own, in another thread, is still heard."""
+    thread = threading.get_ident()
+
+    def is_anothers(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.name.startswith("tuner")
+
+    names = "", "asyncio", "distributed", "distributed.client", "tornado", "tornado.application"
+    handlers = {handler for name in names for handler in logging.getLogger(name).handlers}
+    handlers |= {logging.lastResort} if logging.lastResort else set()
+    for handler in handlers:
+        handler.addFilter(is_anothers)
+    try:
+        yield
+    finally:
+        for handler in handlers:
+            handler.removeFilter(is_anothers)

@@ -1,0 +1,95 @@
+"""A worker, as the client sees it."""
+
+import asyncio
+import pickle
+import uuid
+from typing import Any
+
+from distributed import Future
+
+from tuner.hardware import Gpu
+from tuner.jobs.cluster.link import Link
+from tuner.jobs.cluster.station import Reply
+from tuner.jobs.cluster.vetting import Model, difference
+
+SURVEY_S = 60.0
+_PRIORITIES = {"open": 2, "build": 0}  # a measurement has 1, so that a card never waits behind builds
+
+
+class Member:
+    def __init__(self, link: Link, address: str, listing: dict[str, Any]) -> None:
+        self._link, self.address = link, address
+        name = listing["name"]
+        self._name = address if name == address else f"{name} ({address})"
+        self.threads: int = listing["nthreads"]
+        self.gpus: float = listing["resources"].get("GPU", 0)
+        self.model: Model | None = None
+        self.uuid = ""
+        self.refusal = ""
+        self.is_open = False  # it takes jobs
+        self.building = self.measuring = 0  # jobs sent, and not yet answered
+        self._id, self._key = "", f"tuner-open-{uuid.uuid4().hex}"
+        self._station: Future | None = None
+        self._lost: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    def __str__(self) -> str:
+        return f"worker {self._name}"
+
+    @property
+    def is_lost(self) -> bool:
+        return self._lost.done()
+
+    def lose(self) -> None:
+        """Its jobs come back void, and if it is still alive, its processes end."""
+        self.is_open = False
+        if not self.is_lost:
+            self._lost.set_result(None)
+        if self._station is not None:
+            self._station.release()
+
+    async def vet(self, software: dict[str, str]) -> None:
+        """Learns its card, or sets `refusal`."""
+        asking: asyncio.Future[Any] = asyncio.create_task(self._link.survey(self.address, bool(self.gpus)))
+        await asyncio.wait([asking, self._lost], timeout=SURVEY_S, return_when=asyncio.FIRST_COMPLETED)
+        if asking.cancel():
+            self.refusal = f"it has not answered in {SURVEY_S:g} s"
+        elif (error := asking.exception()) is not None:
+            self.refusal = f"it cannot run tuner ({type(error).__name__}: {error})"
+        else:
+            found = asking.result()
+            self.refusal = difference(found["software"], software) or found.get("obstacle", "")
+            self._id = found["id"]
+            if self.gpus and not self.refusal:
+                self.model, self.uuid = Model(Gpu(**found["gpu"]), found["driver"]), found["uuid"]
+
+    async def open(self, gpu: Gpu) -> None:
+        """Its station lasts while this task's result is held."""
+        self._station = self._submit(self._key, "open", (self._id, gpu))
+        reply = await self._reply_to(self._station)
+        if reply.error is not None:
+            self.refusal = str(reply.error)
+            self._station.release()
+        self.is_open = not (self.is_lost or self.refusal)
+
+    async def call(self, method: str, arguments: tuple[object, ...]) -> Reply:
+        if self.is_lost:
+            return Reply(is_void=True)
+        task = self._submit(f"tuner-{method}-{uuid.uuid4().hex}", method, arguments)
+        try:
+            return await self._reply_to(task)
+        finally:
+            task.release()
+
+    def _submit(self, key: str, method: str, arguments: tuple[object, ...]) -> Future:
+        gpus = 0 if method in ("open", "build") else min(self.gpus, 1)
+        request = self._key, method, arguments
+        return self._link.submit(self.address, key, request, gpus, _PRIORITIES.get(method, 1))
+
+    async def _reply_to(self, task: Future) -> Reply:
+        answer = asyncio.ensure_future(task)
+        await asyncio.wait([answer, self._lost], return_when=asyncio.FIRST_COMPLETED)
+        is_answered = not (answer.cancel() or answer.cancelled() or answer.exception())
+        reply = pickle.loads(answer.result()) if is_answered else Reply(is_void=True)
+        if reply.is_void:
+            self.lose()
+        return reply

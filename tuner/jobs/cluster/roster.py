@@ -1,0 +1,153 @@
+"""Which workers a run uses, as they come and go."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from tuner.errors import ClusterError
+from tuner.jobs.cluster.link import RESUMES, Link
+from tuner.jobs.cluster.member import Member
+from tuner.jobs.cluster.vetting import Purpose, choose, software
+
+POLL_S = 0.25
+PATIENCE_S = 60.0  # for a first worker, or for one to replace the last of its kind
+SILENCE_S = 60.0  # Dask itself waits five minutes for a heartbeat
+SETTLE_S = 3.0  # workers that were started together arrive within this
+
+Spawn = Callable[[Coroutine[Any, Any, None]], object]
+
+
+class Roster:
+    def __init__(self, link: Link, note: Callable[[str], None], spawn: Spawn) -> None:
+        self._link, self._note, self._spawn = link, note, spawn
+        self._software = software()
+        self._members: dict[str, Member] = {}
+        self._heartbeats: dict[str, tuple[float, int]] = {}  # the last one, and the polls since
+        self._arriving: set[Member] = set()
+        self._purpose: Purpose | None = None
+        self._polls_lacking = 0
+        self._came_to_measure = self.measures = False
+
+    @property
+    def cards(self) -> dict[str, Member]:
+        """By UUID. Of several workers on one card, the first to arrive measures."""
+        members = reversed(self._open_members()) if self.measures else []
+        return {member.uuid: member for member in members if member.gpus}
+
+    @property
+    def builders(self) -> dict[Member, int]:
+        """With how many builds each runs at once. A GPU worker keeps a thread for measuring."""
+        members = self._open_members()
+        plain = {member: member.threads for member in members if not member.gpus}
+        return plain or {member: max(member.threads - self.measures, 1) for member in members}
+
+    async def assemble(self, target: str | None, measure: bool) -> Purpose:
+        """Vets the workers that are there, and decides by them what the run is for."""
+        await self._await_first()
+        await self._await_arrivals(math.inf)
+        members = list(self._members.values())
+        gpu_workers = [member for member in members if member.gpus]
+        for needed, kind in ((members, "worker"), (gpu_workers if measure else [], "GPU worker")):
+            if needed and all(member.refusal for member in needed):
+                reasons = "; ".join(f"{member}: {member.refusal}" for member in needed[:3])
+                raise ClusterError(f"no {kind} of the cluster at {self._link.address} can be used. {reasons}")
+        cards = [(member.uuid, member.model) for member in members if member.model]
+        self._purpose = purpose = choose(cards, target, self._note)
+        self._came_to_measure, self.measures = measure, measure and not purpose.absence
+        for member in members:
+            self._arriving.add(member)
+            self._spawn(self._admit(member))
+        await self._await_arrivals(SETTLE_S)
+        return purpose
+
+    async def watch(self) -> None:
+        """One look at the scheduler's list. Raises ClusterError once the run cannot go on."""
+        await self._poll()
+        lacking = "GPU worker" if self.measures and not self.cards else "" if self.builders else "worker"
+        # One that is arriving may be busy with other people's tasks, for any length of time.
+        is_expected = any(member.gpus or lacking == "worker" for member in self._arriving)
+        self._polls_lacking = self._polls_lacking + (not is_expected) if lacking else 0
+        if self._polls_lacking:
+            self._note(f"the cluster has no usable {lacking} left; waiting up to {PATIENCE_S:g} s for one")
+        if self._polls_lacking * POLL_S > PATIENCE_S:
+            raise ClusterError(f"the cluster has had no usable {lacking} for {PATIENCE_S:g} s. {RESUMES}")
+        if self._open_members() and not self._arriving and all(member.gpus for member in self.builders):
+            self._note("the cluster has only GPU workers, so they compile too")
+
+    def _open_members(self) -> list[Member]:
+        return [member for member in self._members.values() if member.is_open]
+
+    async def _await_first(self) -> None:
+        await self._poll()
+        if self._members:
+            return
+        self._note(f"the cluster has no worker yet; waiting up to {PATIENCE_S:g} s for one")
+        for _ in range(round(PATIENCE_S / POLL_S)):
+            await asyncio.sleep(POLL_S)
+            await self._poll()
+            if self._members:
+                await asyncio.sleep(SETTLE_S)
+                await self._poll()
+                return
+        advice = f"start one with: dask worker {self._link.address}"
+        raise ClusterError(f"no worker joined the cluster in {PATIENCE_S:g} s; {advice}")
+
+    async def _await_arrivals(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while self._arriving and time.monotonic() < end:
+            await asyncio.sleep(POLL_S / 5)
+            await self._poll()
+
+    async def _poll(self) -> None:
+        listed = await self._link.workers()
+        self._heartbeats = {address: self._heartbeat(address, each) for address, each in listed.items()}
+        alive = {
+            address: listing
+            for address, listing in listed.items()
+            if listing["status"] == "running" and self._heartbeats[address][1] * POLL_S <= SILENCE_S
+        }
+        for address, member in list(self._members.items()):
+            if member.is_lost or address not in alive:
+                del self._members[address]
+                member.lose()
+                if not member.refusal:
+                    self._note(f"{member} is lost; any jobs that it had will run on another")
+        for address in sorted(alive.keys() - self._members.keys()):
+            self._members[address] = member = Member(self._link, address, alive[address])
+            self._arriving.add(member)
+            self._spawn(self._vet(member))
+
+    def _heartbeat(self, address: str, listing: dict[str, Any]) -> tuple[float, int]:
+        last, polls = self._heartbeats.get(address, (None, 0))
+        return listing["last_seen"], polls + 1 if listing["last_seen"] == last else 0
+
+    async def _vet(self, member: Member) -> None:
+        await member.vet(self._software)
+        if self._purpose is None:
+            self._arriving.discard(member)
+            return
+        if member.model and self._came_to_measure and not self.measures:
+            self._note(f"{member} brings a card too late for this run, which measures nothing")
+        await self._admit(member)
+
+    async def _admit(self, member: Member) -> None:
+        assert self._purpose is not None
+        model = self._purpose.model
+        if self.measures and member.model and member.model.key != model.key:
+            member.refusal = f"its card is {member.model}, and this run is for {model}"
+        if not member.refusal and not member.is_lost:
+            await member.open(model.gpu)
+        self._arriving.discard(member)
+        if member.refusal and not member.is_lost:
+            self._note(f"{member} is left out: {member.refusal}")
+        elif member.is_open and self.measures and member.gpus:
+            self._note_unused_cards(member)
+
+    def _note_unused_cards(self, member: Member) -> None:
+        advice = "start a worker for each card, with its own CUDA_VISIBLE_DEVICES"
+        if member.gpus > 1:
+            self._note(f"{member} offers {member.gpus:g} GPUs, and measures on its first only; {advice}")
+        if sum(each.uuid == member.uuid for each in self._open_members()) > 1:
+            self._note(f"several workers have the card {member.uuid}, which counts once; {advice}")

@@ -1,0 +1,82 @@
+"""What a worker must have in common with the client, and which model of card a run is for."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import tuner
+from tuner.compiler.toolchain import toolchain
+from tuner.hardware import H100, Gpu, names_card, target_named
+from tuner.measure import stopwatch
+from tuner.rules.families import FAMILIES
+
+_CLIENT_PACKAGES = {"api", "cli", "integrations", "report", "search", "shapes"}  # no worker runs these
+_SOURCE_SUFFIXES = {".py", ".cu", ".cc", ".h"}
+
+
+@dataclass(frozen=True)
+class Model:
+    """Times are comparable only between cards that agree in this."""
+
+    gpu: Gpu
+    driver: str = ""  # empty where nothing is measured
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.gpu.key, self.driver
+
+    def __str__(self) -> str:
+        return f"{self.gpu.name} ({self.gpu.multiprocessors} multiprocessors, CUDA {self.driver})"
+
+
+@dataclass(frozen=True)
+class Purpose:
+    model: Model
+    absence: str = ""  # why nothing can be measured
+
+
+def source_digest() -> str:
+    root, digest = Path(tuner.__file__).parent, hashlib.sha256()
+    for path in sorted(root.rglob("*")):
+        if path.suffix in _SOURCE_SUFFIXES and path.relative_to(root).parts[0] not in _CLIENT_PACKAGES:
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()[:12]
+
+
+def software() -> dict[str, str]:
+    """Plain text, so that any two versions of tuner can compare theirs. The most telling comes first."""
+    return {
+        "version of tuner": tuner.__version__,
+        "toolchain": toolchain(),
+        "rule families": ", ".join(f"{name} {family.version}" for name, family in FAMILIES.items()),
+        "stopwatch": str(stopwatch.VERSION),
+        "digest of tuner's source": source_digest(),
+    }
+
+
+def difference(theirs: Mapping[str, str], ours: Mapping[str, str]) -> str:
+    """The first one, or nothing."""
+    for name, value in ours.items():
+        if theirs.get(name) != value:
+            return f"it differs in its {name}: {theirs.get(name, 'unknown')} there, and {value} here"
+    return ""
+
+
+def choose(cards: Sequence[tuple[str, Model]], target: str | None, note: Callable[[str], None]) -> Purpose:
+    """The model with the most cards, among those that `target` names. `cards` has their UUIDs."""
+    uuids, models = defaultdict(set), {}
+    for uuid, model in cards:
+        uuids[model.key].add(uuid)
+        models[model.key] = model
+    named = [key for key in sorted(models) if target is None or names_card(target, models[key].gpu)]
+    if not named:
+        names = " and ".join(sorted({model.gpu.name for model in models.values()}))
+        absence = f"the cluster's GPUs are {names}" if names else "the cluster has no GPU worker"
+        return Purpose(Model(H100 if target is None else target_named(target)), absence)
+    chosen = models[max(named, key=lambda key: len(uuids[key]))]
+    if len(named) > 1:
+        hint = "; a target names another" if target is None else ""
+        note(f"the cluster has {len(named)} kinds of card, and this run is for {chosen}{hint}")
+    return Purpose(chosen)
