@@ -25,7 +25,7 @@ def db_command(monkeypatch, capsys):
 
     def run(path, *arguments, card=None, on=MACHINE):
         monkeypatch.setattr(machine, "find_machine", lambda _: on)
-        monkeypatch.setattr(jobs, "LocalJobs", lambda _: card or Card())
+        monkeypatch.setattr(jobs, "LocalJobs", lambda *_, **__: card or Card())
         monkeypatch.setattr(sys, "argv", ["tuner", "db", *map(str, arguments), "--db", str(path)])
         with pytest.raises(SystemExit) as exit_:
             app.main()

@@ -20,7 +20,7 @@ def tuner(db, monkeypatch, capsys):
 
     def run(*arguments, card=None, on=MACHINE):
         monkeypatch.setattr(machine, "find_machine", lambda _: on)
-        monkeypatch.setattr(jobs, "LocalJobs", lambda _: card or Card())
+        monkeypatch.setattr(jobs, "LocalJobs", lambda *_, **__: card or Card())
         monkeypatch.setattr(sys, "argv", ["tuner", *arguments, "--db", str(db)])
         with pytest.raises(SystemExit) as exit_:
             app.main()

@@ -12,6 +12,7 @@ from tuner.database import Database, Record, Status, best_records
 from tuner.errors import DatabaseError, MissingRecordError, TunerError
 from tuner.hardware import Gpu, names_card
 from tuner.measure.referee import Referee
+from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker
 from tuner.report.baselines import cutlass
 from tuner.report.baselines.assignment import for_cutlass, plain_products
@@ -100,23 +101,26 @@ class Reporter:
         self, gemms: Sequence[Gemm], machine: Machine, bursts_only: Container[Gemm] = ()
     ) -> Iterator[Comparison]:
         """Each comparison is stored before it is yielded."""
+        turns = Turns(0, self._note)
         with self._bench() as worker:
+            with turns.turn():
+                of_card = worker.call("conditions", timeout_s=_CONDITIONS_TIMEOUT_S)
             conditions = {
                 "date": datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d"),
                 "tuner": tuner.__version__,
                 "CUDA": machine.driver,
-                **worker.call("conditions", timeout_s=_CONDITIONS_TIMEOUT_S),
+                **of_card,
                 **(self._cutlass.versions if self._cutlass else {}),
             }
             for gemm in gemms:
                 record = self._record(gemm)
                 if isinstance(record, Comparison):
                     yield record
-                else:
+                    continue
+                with turns.turn():
                     referee = Referee(worker, self._gpu)
-                    yield self._finished(
-                        self._contest(referee, gemm, record, conditions, gemm in bursts_only)
-                    )
+                    comparison = self._contest(referee, gemm, record, conditions, gemm in bursts_only)
+                yield self._finished(comparison)
 
     def recall(self, gemm: Gemm) -> Comparison:
         """The latest report's comparison, or else the record alone."""

@@ -44,7 +44,7 @@ def verify(
     listed = read_sources(sources, columns, reading, m) if sources else None
     gemms = listed.gemms if listed else []
     machine = find_machine(None)
-    with Database(db) as database, LocalJobs(machine.gpu) as jobs:
+    with Database(db) as database, LocalJobs(machine.gpu, note=output.note) as jobs:
         for text in (damaged := database.set_damaged_aside() if rebuild else []):
             output.note(text)
         stored = [*database.records(), *database.safe_records(), *database.unbuilt_records()]

@@ -2,19 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
 
 from tuner.database import Failure
 from tuner.errors import CudaError
 from tuner.hardware import Gpu
 from tuner.measure.referee import Referee
+from tuner.measure.turns import Turns
 from tuner.measure.worker import Worker
 from tuner.plan import Kernel
 from tuner.runtime import devices
 from tuner.workload import Gemm
 
+_Result = TypeVar("_Result")
+
 
 class Card:
-    """Runs its jobs one at a time, in order. Nothing touches the GPU before the first."""
+    """Runs its jobs in order, in turns with other runs'. Nothing touches the GPU before the first."""
 
     def __init__(
         self,
@@ -27,6 +31,7 @@ class Card:
         self._ordinal = ordinal
         self._worker = Worker(bench, ordinal)
         self._referee = Referee(self._worker, gpu)
+        self._turns = Turns(ordinal, note)
         self._thread = ThreadPoolExecutor(1)
 
     @property
@@ -38,16 +43,24 @@ class Card:
             return ""
 
     def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
-        return self._thread.submit(self._referee.measure, gemm, kernel)
+        return self._submit(self._referee.measure, gemm, kernel)
 
     def heat(self, gemm: Gemm, kernels: Sequence[Kernel]) -> Future[list[float] | Failure]:
-        return self._thread.submit(self._referee.heat, gemm, kernels)
+        return self._submit(self._referee.heat, gemm, kernels)
 
     def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> Future[list[float | Failure]]:
-        return self._thread.submit(self._referee.final, gemm, kernels, seconds)
+        return self._submit(self._referee.final, gemm, kernels, seconds)
 
     def close(self) -> None:
         """Ends the job in progress, and cancels those that wait."""
         self._worker.interrupt()
+        self._turns.interrupt()
         self._thread.shutdown(cancel_futures=True)
         self._worker.replace()
+
+    def _submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
+        def in_turn() -> _Result:
+            with self._turns.turn():  # outside the referee, whose time limits must not count the wait
+                return job(*arguments)
+
+        return self._thread.submit(in_turn)

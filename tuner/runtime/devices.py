@@ -78,6 +78,14 @@ def uuid_at(ordinal: int) -> str:
     return f"GPU-{text[:8]}-{text[8:12]}-{text[12:16]}-{text[16:20]}-{text[20:]}"
 
 
+def has_context(ordinal: int) -> bool:
+    """Whether this process has opened the card, as PyTorch does. Raises CudaError."""
+    flags, is_active = ctypes.c_uint(), ctypes.c_int()
+    device = _integer("cuDeviceGet", ordinal)
+    _call("cuDevicePrimaryCtxGetState", device, ctypes.byref(flags), ctypes.byref(is_active))
+    return bool(is_active.value)
+
+
 @functools.cache
 def gpu_at(ordinal: int) -> Gpu:
     """Raises CudaError, with the cause, unless our kernels can run on that device."""

@@ -1,0 +1,112 @@
+"""Runs that share a card take turns on it.
+
+The lock is a name in Linux's abstract socket namespace, which is bound and never listened on. It needs no
+file and no permission, and goes when its holder dies. Its reach is that of the network namespace.
+"""
+
+import errno
+import os
+import socket
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from tuner.errors import CudaError
+from tuner.measure.neighbours import other_programs
+from tuner.measure.worker import WorkerError
+from tuner.runtime import devices
+
+POLL_S = 0.002
+QUIET_WAIT_S = 10.0
+LONGEST_WAIT_S = 600.0  # a turn takes seconds, so by then its holder is most likely suspended
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class Turns:
+    """One run's turns on one card, taken from one thread at a time. Each warning is given once."""
+
+    def __init__(self, ordinal: int, note: Callable[[str], None] | None = None) -> None:
+        self._ordinal, self._note = ordinal, note
+        self._interrupted = threading.Event()
+        self._said: set[str] = set()
+        self._is_first, self._has_given_up = True, False
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Start the measuring process within the first, or it is taken for another program."""
+        with ExitStack() as held:
+            try:
+                uuid = devices.uuid_at(self._ordinal)
+                self._look_around(uuid)
+                self._lock(uuid, held)
+            except (CudaError, OSError) as error:
+                self._warn(f"cannot be locked, so another run may measure on it at the same time: {error}")
+            yield
+
+    def interrupt(self) -> None:
+        """From any thread: makes the wait in progress fail at once, and every later one."""
+        self._interrupted.set()
+
+    def _look_around(self, uuid: str) -> None:
+        is_first, self._is_first = self._is_first, False
+        if is_first and self._note and other_programs(self._ordinal, uuid):
+            self._warn(
+                "is in use by another program, which nvidia-smi may name. Times can be wrong, "
+                "unless it is idle or takes turns, as tuner's runs do."
+            )
+
+    def _lock(self, uuid: str, held: ExitStack) -> None:
+        """Whoever waits holds the place of the next, so the holder cannot take two turns in a row."""
+        started = time.monotonic()
+        try:
+            with self._wait_for(f"{uuid}/next", started):
+                held.enter_context(self._wait_for(uuid, started))
+            self._has_given_up = False
+        except TimeoutError:
+            self._has_given_up = True
+            self._warn(
+                f"has been locked for {LONGEST_WAIT_S / 60:.0f} minutes, perhaps by a suspended run. "
+                "Measuring goes on without the lock until it is free."
+            )
+
+    def _wait_for(self, name: str, started: float) -> socket.socket:
+        while (bound := _bind(f"\0tuner/{name}")) is None:
+            waited_s = time.monotonic() - started
+            if self._has_given_up or waited_s > LONGEST_WAIT_S:
+                raise TimeoutError
+            if waited_s > QUIET_WAIT_S:
+                self._warn("is measuring for another run. This one waits for its turns.")
+            if self._interrupted.wait(POLL_S):
+                raise WorkerError("the worker is closed")
+        return bound
+
+    def _warn(self, text: str) -> None:
+        if self._note and text not in self._said:
+            self._said.add(text)
+            self._note(f"GPU {self._ordinal} {text}")
+
+
+def _bind(name: str) -> socket.socket | None:
+    """None if another has the name."""
+    candidate = socket.socket(socket.AF_UNIX)
+    _sockets.add(candidate)
+    try:
+        candidate.bind(name)
+    except OSError as error:
+        candidate.close()
+        if error.errno == errno.EADDRINUSE:
+            return None
+        raise
+    return candidate
+
+
+def _close_inherited() -> None:
+    """A forked child, such as a data loader's, would keep the lock for as long as it lives."""
+    for each in _sockets:
+        each.close()
+
+
+os.register_at_fork(after_in_child=_close_inherited)
