@@ -1,14 +1,18 @@
-"""Decides which card a run is for, and whether it can measure."""
+"""Decides which cards a run is for, and whether it can measure."""
 
+import operator
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from tuner.compiler.toolchain import toolchain
 from tuner.database import Environment
-from tuner.errors import CudaError
+from tuner.errors import CudaError, InputError
 from tuner.hardware import H100, Gpu, names_card, target_named
 from tuner.measure import stopwatch
 from tuner.rules.families import FAMILIES
-from tuner.runtime.devices import driver_version, gpu_at
+from tuner.runtime.devices import device_count, driver_version, gpu_at
 
 
 @dataclass(frozen=True)
@@ -16,6 +20,7 @@ class Machine:
     gpu: Gpu
     driver: str = ""  # empty unless the card is here
     absence: str = ""  # why it is not
+    devices: tuple[int, ...] = (0,)  # the ordinals to measure on, if it is here
 
     def environments(self) -> dict[str, Environment]:
         return {
@@ -24,9 +29,14 @@ class Machine:
         }
 
 
-def find_machine(target: str | None) -> Machine:
-    """The card that is present, unless `target` names another. With neither, an H100 that is not here."""
+def find_machine(target: str | None, devices: str | int | Iterable[int] | None = None) -> Machine:
+    """The card that is present, unless `target` names another. With neither, an H100 that is not here.
+
+    `devices` is `all`, or ordinals within CUDA_VISIBLE_DEVICES. They must be here, and of one model.
+    """
     named = H100 if target is None else target_named(target)
+    if devices is not None:
+        return _machine_of(_ordinals(devices), target)
     try:
         present = gpu_at(0)
     except CudaError as error:
@@ -34,3 +44,84 @@ def find_machine(target: str | None) -> Machine:
     if target is None or names_card(target, present):
         return Machine(present, driver_version())
     return Machine(named, absence=f"the GPU here is {present.name}")
+
+
+def _ordinals(devices: str | int | Iterable[int]) -> list[int] | None:
+    """None stands for all."""
+    if isinstance(devices, str) and devices.strip().lower() == "all":
+        return None
+    ordinals = _numbers(devices)
+    if not ordinals or min(ordinals) < 0:
+        raise InputError(f"--devices takes all, or GPU numbers such as 0,1,3, and not {devices!r}")
+    if repeated := [each for each in ordinals if ordinals.count(each) > 1]:
+        raise InputError(f"--devices names GPU {repeated[0]} more than once")
+    return ordinals
+
+
+def _numbers(devices: str | int | Iterable[int]) -> list[int]:
+    """Empty if it is malformed."""
+    if isinstance(devices, str):
+        parts = [part.strip() for part in devices.split(",")]
+        return list(map(int, parts)) if all(re.fullmatch("[0-9]{1,9}", part) for part in parts) else []
+    try:
+        items = list(devices) if isinstance(devices, Iterable) else [devices]
+        return [] if any(isinstance(item, bool) for item in items) else list(map(operator.index, items))
+    except TypeError:
+        return []
+
+
+def _machine_of(ordinals: list[int] | None, target: str | None) -> Machine:
+    cards = {ordinal: _card_at(ordinal) for ordinal in _visible(ordinals)}
+    usable = {
+        ordinal: card
+        for ordinal, card in cards.items()
+        if isinstance(card, Gpu) and (target is None or names_card(target, card))
+    }
+    if not usable:
+        wanted = "that tuner can use" if target is None else f"that --target {target} names"
+        raise InputError(f"--devices has no GPU {wanted}: {_listing(cards)}")
+    is_narrowed = ordinals is None and target is not None
+    if len({card.key for card in usable.values()}) > 1 or not (is_narrowed or usable == cards):
+        first = next(iter(usable.values()))
+        alike = _joined(ordinal for ordinal, card in usable.items() if card.key == first.key)
+        raise InputError(
+            f"a run is for one model of GPU, and these differ: {_listing(cards)}. "
+            f"Pick those of one, as with --devices {alike}"
+        )
+    return Machine(next(iter(usable.values())), driver_version(), devices=tuple(usable))
+
+
+def _visible(ordinals: list[int] | None) -> list[int]:
+    try:
+        count = device_count()
+    except CudaError as error:
+        raise InputError(f"--devices needs a GPU, but {error}") from error
+    if not count:
+        raise InputError("--devices needs a GPU, but none is visible")
+    if absent := [each for each in ordinals or () if each >= count]:
+        raise InputError(
+            f"there is no GPU {absent[0]}: --devices counts from 0 within CUDA_VISIBLE_DEVICES, "
+            f"and can name {_joined(range(count))} here"
+        )
+    return ordinals or list(range(count))
+
+
+def _card_at(ordinal: int) -> Gpu | str:
+    """A string says why it cannot be used."""
+    try:
+        return gpu_at(ordinal)
+    except CudaError as error:
+        return str(error)
+
+
+def _listing(cards: dict[int, Gpu | str]) -> str:
+    """Slices of one card share a name, so the multiprocessors are given too."""
+    models = defaultdict(list)
+    for ordinal, card in cards.items():
+        text = card if isinstance(card, str) else f"{card.name}, {card.multiprocessors} multiprocessors"
+        models[text].append(ordinal)
+    return "; ".join(f"{_joined(ordinals)} ({text})" for text, ordinals in models.items())
+
+
+def _joined(ordinals: Iterable[int]) -> str:
+    return ",".join(map(str, ordinals))

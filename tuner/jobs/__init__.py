@@ -1,6 +1,6 @@
 """Where builds and measurements run."""
 
 from tuner.jobs.interface import Fleet, Jobs
-from tuner.jobs.local import LocalJobs
+from tuner.jobs.local import LocalFleet, LocalJobs
 
-__all__ = ["Fleet", "Jobs", "LocalJobs"]
+__all__ = ["Fleet", "Jobs", "LocalFleet", "LocalJobs"]

@@ -1,44 +1,72 @@
 """Jobs on this machine: a build process for each core, and one process that measures on each card."""
 
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from contextlib import closing
+from contextlib import ExitStack, closing
 from typing import Self
 
-from tuner.database import Failure
 from tuner.hardware import Gpu
-from tuner.jobs.builders import Builders
+from tuner.jobs.builders import MAX_SLOTS_PER_CARD, Builders, slots_for
 from tuner.jobs.card import Card
-from tuner.plan import Kernel, Schedule
-from tuner.workload import Gemm
+from tuner.jobs.interface import Jobs
+from tuner.jobs.lane import Lane
+
+MAX_CARDLESS_LANES = 8  # their searches share one interpreter
 
 
-class LocalJobs:
-    """Processes start when they are first needed, and end with the `with` block."""
+class LocalJobs(Lane):
+    """For one card. Processes start when they are first needed, and end with the `with` block."""
 
     def __init__(self, gpu: Gpu, device: int = 0, note: Callable[[str], None] | None = None) -> None:
-        self._builders, self._card = Builders(gpu), Card(gpu, device, note)
-        self.build_slots, self.card = self._builders.slots, ""
+        self._owner = ExitStack()
+        builders = self._owner.enter_context(closing(Builders(gpu)))
+        super().__init__(builders, self._owner.enter_context(closing(Card(gpu, device, note))))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with closing(self._builders):
-            self._card.close()
+        self._owner.close()
 
-    def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]:
-        return self._builders.build(gemm, schedule)
 
-    def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
-        return self._used().measure(gemm, kernel)
+class LocalFleet:
+    """A lane for each card, or with no `ordinals` several that only build. Any thread may call it.
 
-    def heat(self, gemm: Gemm, kernels: Sequence[Kernel]) -> Future[list[float] | Failure]:
-        return self._used().heat(gemm, kernels)
+    Processes start when they are first needed, and end with the `with` block.
+    """
 
-    def final(self, gemm: Gemm, kernels: Sequence[Kernel], seconds: float) -> Future[list[float | Failure]]:
-        return self._used().final(gemm, kernels, seconds)
+    def __init__(self, gpu: Gpu, ordinals: Sequence[int], note: Callable[[str], None] | None = None) -> None:
+        self._owner = ExitStack()
+        builders = self._owner.enter_context(closing(Builders(gpu, slots_for(max(len(ordinals), 1)))))
+        cards = [self._owner.enter_context(closing(Card(gpu, ordinal, note))) for ordinal in ordinals]
+        self._slots = builders.slots
+        self.lanes = len(cards) or min(self._slots, MAX_CARDLESS_LANES)
+        self._free: list[Jobs] = [Lane(builders, cards[i] if cards else None) for i in range(self.lanes)]
+        self._taken: list[Jobs] = []
+        self._lock = threading.Lock()
 
-    def _used(self) -> Card:
-        self.card = self._card.uuid
-        return self._card
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._owner.close()
+
+    def take(self) -> Jobs | None:
+        with self._lock:
+            if not self._free:
+                return None
+            self._taken.append(lane := self._free.pop(0))
+            self._share_slots()
+            return lane
+
+    def release(self, jobs: Jobs) -> None:
+        with self._lock:
+            self._taken.remove(jobs)
+            self._free.insert(0, jobs)  # its process has started, so it is the first to be taken again
+            self._share_slots()
+
+    def _share_slots(self) -> None:
+        """Only among the lanes at work, so that a run's last shapes, or its only one, leave no core idle."""
+        for index, lane in enumerate(self._taken):
+            share, rest = divmod(self._slots, len(self._taken))
+            lane.build_slots = min(max(share + (index < rest), 1), MAX_SLOTS_PER_CARD)
