@@ -57,6 +57,8 @@ def contents(db):
 class Card:
     """`results` are by rule, or by rule and build. An exception among them is raised."""
 
+    card = "GPU-verifying"
+
     def __init__(self, results=None, build_failure=None):
         self.results, self.build_failure = {"wgmma": 8.0, "mma": 20.0, **(results or {})}, build_failure
         self.built, self.finals = [], []

@@ -150,6 +150,7 @@ class Verifier:
         kernels = list(dict.fromkeys([*(each.kernel for each in entrants if each.is_built), *fresh]))
         results = self._jobs.final(ledger.gemm, kernels, seconds).result()
         blame_the_card(results, much_to_lose=True)
+        entrants = [replace(each, card=self._jobs.card) for each in entrants]
         result_of = dict(zip(kernels, results, strict=True))
         attempts = [[_Attempt(each, result_of[each.kernel])] if each.is_built else [] for each in entrants]
         for entrant, tried in zip(entrants, attempts, strict=True):

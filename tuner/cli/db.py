@@ -38,6 +38,7 @@ def list_records(db: Db = Path(DEFAULT_PATH), as_json: Json = False) -> None:
                 "status": record.status,
                 "time_us": record.time_us,
                 "gpu": record.gpu.name,
+                "card": record.card or None,
                 "stale": stale,
             }
             swept = {} if record.first_m is None else {"first_m": record.first_m}

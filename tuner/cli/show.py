@@ -62,7 +62,7 @@ def show(
             print(stored.code_of(record, form))
     elif as_json:
         fields = {"status": record.status, "time_us": record.time_us, "gpu": record.gpu.name, "stale": stale}
-        output.print_json(record.gemm, record.schedule, **fields, trials=outcomes)
+        output.print_json(record.gemm, record.schedule, **fields, card=record.card or None, trials=outcomes)
     else:
         _print_record(span, outcomes, stale)
 
@@ -81,7 +81,7 @@ def _print_record(span: Span, outcomes: Counter[str], stale: bool) -> None:
     record = span.record
     lines = {
         "shape": record.gemm,
-        "card": record.gpu.name,
+        "card": ", ".join(filter(None, (record.gpu.name, record.card))),
         "status": f"{record.status}{', stale' if stale else ''}",
         **dict(
             zip(

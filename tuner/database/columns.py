@@ -17,7 +17,7 @@ DAMAGE = ValueError, TypeError, KeyError, AttributeError, OverflowError, Recursi
 
 def selection(table: str) -> str:
     """A row whose reference leads nowhere is still selected, so that it is found to be damaged."""
-    looked_up = {"workload_key": ("key", "workloads", "workload"), "card": ("description", "gpus", "gpu")}
+    looked_up = {"workload_key": ("key", "workloads", "workload"), "model": ("description", "gpus", "gpu")}
     if table != "comparisons":
         looked_up["environment_key"] = "key", "environments", "environment"
     if table == "records":
@@ -35,7 +35,8 @@ def of_trial(trial: Trial) -> dict[str, Any]:
 
 
 def of_record(record: Record) -> dict[str, Any]:
-    return {name: getattr(record, name) for name in ("status", "time_us", "trials", "first_m")}
+    values = {name: getattr(record, name) for name in ("status", "time_us", "trials", "first_m")}
+    return values | {"card": record.card or None}
 
 
 def trial(row: sqlite3.Row) -> Trial:
@@ -48,17 +49,18 @@ def record(row: sqlite3.Row) -> Record:
     names = row.keys()
     kernel = kernels.unpack(row, "crc" in names) if "plan" in names else NO_KERNEL
     first_m = row["first_m"] if "first_m" in names else None  # earlier formats lack it
-    return Record(*_context(row), Status(row["status"]), kernel, row["time_us"], row["trials"], first_m)
+    card = row["card"] if "card" in names and isinstance(row["card"], str) else ""
+    return Record(*_context(row), Status(row["status"]), kernel, row["time_us"], row["trials"], first_m, card)
 
 
 def subject(row: sqlite3.Row) -> tuple[Gemm, Gpu]:
     """It also raises for a damaged environment, which a record's CRC does not cover."""
     _environment(row["environment_key"])
-    return gemm_of(row["workload_key"]), _gpu(row["card"])
+    return gemm_of(row["workload_key"]), _gpu(row["model"])
 
 
 def comparison(row: sqlite3.Row) -> StoredComparison:
-    return StoredComparison(gemm_of(row["workload_key"]), _gpu(row["card"]), dict(json.loads(row["data"])))
+    return StoredComparison(gemm_of(row["workload_key"]), _gpu(row["model"]), dict(json.loads(row["data"])))
 
 
 def _context(row: sqlite3.Row) -> tuple[Gemm, Gpu, Schedule, Environment]:

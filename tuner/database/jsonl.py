@@ -58,6 +58,7 @@ def _to_json(dated: Dated) -> dict[str, Any]:
         **subject,
         **shared,
         **{n: getattr(row, n) for n in own},
+        **({} if isinstance(row, Trial) else {"card": row.card or None}),
         "created": created or None,
     }
 
@@ -90,9 +91,9 @@ def _record(context: tuple[Any, Any, Any, Any], data: dict[str, Any]) -> Record:
     status, first_m = Status(data["status"]), data.get("first_m")
     _require(_is_count(data["trials"]), "trials", data)
     _require(first_m is None or (_is_count(first_m) and 1 <= first_m <= context[0].m), "first_m", data)
-    return Record(
-        *context, status, NO_KERNEL, _time(data, status is Status.MEASURED), data["trials"], first_m
-    )
+    _require((card := data.get("card")) is None or _is_text(card), "card", data)
+    time_us = _time(data, status is Status.MEASURED)
+    return Record(*context, status, NO_KERNEL, time_us, data["trials"], first_m, card or "")
 
 
 def _time(data: dict[str, Any], is_timed: bool) -> float | None:

@@ -24,10 +24,14 @@ _ADDED_IN_4 = (
     "CREATE INDEX IF NOT EXISTS safe_records ON records (workload, gpu) WHERE status = 'safe'",
     f"""CREATE TABLE IF NOT EXISTS unbuilt (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
-        first_m INTEGER
+        first_m INTEGER, card TEXT
     )""",
     "CREATE INDEX IF NOT EXISTS unbuilt_by_workload ON unbuilt (workload, gpu)",
 )
+_COLUMNS_ADDED_IN_4 = {
+    "records": {"first_m": "INTEGER", "crc": "INTEGER", "card": "TEXT"},
+    "unbuilt": {"card": "TEXT"},
+}
 _STATEMENTS = (
     "CREATE TABLE workloads (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
     "CREATE TABLE gpus (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE, description TEXT NOT NULL)",
@@ -41,7 +45,7 @@ _STATEMENTS = (
     f"""CREATE TABLE records (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
         binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL,
-        first_m INTEGER, crc INTEGER
+        first_m INTEGER, crc INTEGER, card TEXT
     )""",
     "CREATE INDEX records_by_workload ON records (workload, gpu)",
     """CREATE TABLE comparisons (
@@ -89,14 +93,15 @@ def format_of(connection: sqlite3.Connection) -> int:
 def mark_current(connection: sqlite3.Connection, path: Path) -> None:
     """Call it within a write's transaction. It brings an earlier format up to this one."""
     _check_format(connection, path)  # a newer release may have written since the file was opened
-    present = {column[1] for column in connection.execute("PRAGMA table_info(records)")}
-    for name in ("first_m", "crc"):
-        if name not in present:
-            connection.execute(f"ALTER TABLE records ADD COLUMN {name} INTEGER")
     if format_of(connection) < FORMAT_VERSION:
         connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
     for statement in _ADDED_IN_4:
         connection.execute(statement)
+    for table, added in _COLUMNS_ADDED_IN_4.items():
+        present = {column[1] for column in connection.execute(f"PRAGMA table_info({table})")}
+        for name, kind in added.items():
+            if name not in present:
+                connection.execute(f"ALTER TABLE {table} ADD COLUMN {name} {kind}")
 
 
 def check_pages(connection: sqlite3.Connection, path: Path) -> None:

@@ -24,6 +24,7 @@ class Conventions:
 class _Entry(NamedTuple):
     record: Record
     created: str
+    card: str  # which records leave out of their comparison
 
 
 class Standings:
@@ -41,9 +42,9 @@ class Standings:
             for t in ("records", "unbuilt")
             for row in self._tables.select(t, gemm, gpu, "ORDER BY id")
         ]
-        held = [_Entry(columns.record(row), row["created"]) for _, row in rows]
+        held = [_entry(columns.record(row), row["created"]) for _, row in rows]
         arrived = [
-            _Entry(replace(record, gpu=held[0].record.gpu if held else gpu), at) for record, at in newcomers
+            _entry(replace(record, gpu=held[0].record.gpu if held else gpu), at) for record, at in newcomers
         ]
         kept = self._kept([*held, *arrived])
         for (table, row), entry in zip(rows, held, strict=True):
@@ -53,18 +54,18 @@ class Standings:
         for table, row in rows:
             self._tables.run(f"DELETE FROM {table} WHERE id = ?", row["id"])
         for entry in kept:
-            self._tables.insert_record(*entry)
+            self._tables.insert_record(entry.record, entry.created)
         return bool(rows or kept)
 
     def _kept(self, entries: list[_Entry]) -> list[_Entry]:
         spans = [each.record.first_m for each in entries if each.record.first_m]
         kept: list[_Entry] = []
         standing = [entry for entry in entries if not self._is_withdrawn(entry)]
-        for record, created in sorted(standing, key=_precedence, reverse=True):
+        for record, created, card in sorted(standing, key=_precedence, reverse=True):
             if record.status is Status.MEASURED and spans:
                 record = replace(record, first_m=min(spans))
             if place := self._place(record, [each.record for each in kept]):
-                kept.append(_Entry(place, created))
+                kept.append(_Entry(place, created, card))
         return kept
 
     def _place(self, record: Record, ahead: list[Record]) -> Record | None:
@@ -102,9 +103,13 @@ class Standings:
         return [(columns.trial(row), row["created"]) for row in rows]
 
 
+def _entry(record: Record, created: str) -> _Entry:
+    return _Entry(record, created, record.card)
+
+
 def _precedence(entry: _Entry) -> tuple[Any, ...]:
     """A total order, so that the order of merges does not matter. Only a binary can displace a binary."""
-    return entry.record.is_built, _merit(entry.record), entry.created, entry.record.schedule
+    return entry.record.is_built, _merit(entry.record), entry.created, entry.record.schedule, entry.card
 
 
 def _merit(record: Record) -> tuple[Any, ...]:
