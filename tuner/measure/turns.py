@@ -66,11 +66,12 @@ class Turns:
                 held.enter_context(self._wait_for(uuid, started))
             self._has_given_up = False
         except TimeoutError:
+            if not self._has_given_up:
+                self._warn(
+                    f"has been locked for {LONGEST_WAIT_S / 60:.0f} minutes, perhaps by a suspended run. "
+                    "Measuring goes on without the lock until it is free."
+                )
             self._has_given_up = True
-            self._warn(
-                f"has been locked for {LONGEST_WAIT_S / 60:.0f} minutes, perhaps by a suspended run. "
-                "Measuring goes on without the lock until it is free."
-            )
 
     def _wait_for(self, name: str, started: float) -> socket.socket:
         while (bound := _bind(f"\0tuner/{name}")) is None:

@@ -1,0 +1,158 @@
+"""Choosing cards and looking at them, over a driver that is compiled against NVIDIA's header."""
+
+import ctypes
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from tuner.api import machine
+from tuner.api.machine import find_machine
+from tuner.errors import CudaError, InputError
+from tuner.hardware import A100, H100
+from tuner.measure import neighbours
+from tuner.measure.turns import Turns
+from tuner.runtime import devices
+from tuner.toolkit import cuda_include_dir
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    path, source = tmp_path_factory.mktemp("driver") / "cards.so", Path(__file__).with_name("cards.cc")
+    subprocess.run(["c++", "-shared", "-fPIC", f"-I{cuda_include_dir()}", source, "-o", path], check=True)
+    return str(path)
+
+
+@pytest.fixture
+def driver(library, monkeypatch):
+    def forget():
+        devices.gpu_at.cache_clear()
+        devices.uuid_at.cache_clear()
+
+    monkeypatch.setattr(devices, "_driver", lambda: loaded)
+    monkeypatch.setattr(neighbours, "LIBRARY", library)
+    loaded = ctypes.CDLL(library)
+    forget()
+    yield loaded
+    forget()
+
+
+@pytest.fixture
+def four(driver, monkeypatch):
+    cards = [H100, H100, A100, replace(H100, clock_mhz=1755)]
+    monkeypatch.setattr(machine, "gpu_at", cards.__getitem__)
+    monkeypatch.setattr(machine, "device_count", cards.__len__)
+    return cards
+
+
+def test_a_uuid_is_spelt_as_by_nvidia_smi(driver):
+    assert (devices.device_count(), devices.uuid_at(3)) == (5, "GPU-00112233-4455-6677-8899-aabbccddee03")
+
+
+def test_a_driver_without_the_function_raises_our_error(driver, monkeypatch):
+    monkeypatch.setattr(devices, "_driver", lambda: ctypes.CDLL(None))
+    with pytest.raises(CudaError, match="has no cuInit"):
+        devices.uuid_at(0)
+
+
+@pytest.mark.parametrize(
+    ("target", "asked", "chosen"),
+    [
+        (None, None, (0,)),
+        (None, "0,1,3", (0, 1, 3)),
+        (None, " 3 , 0", (3, 0)),
+        (None, 0, (0,)),
+        (None, 2, (2,)),
+        ("h100", range(2), (0, 1)),
+        ("h100", "all", (0, 1, 3)),
+        ("a100", "ALL", (2,)),
+    ],
+)
+def test_the_chosen_cards_make_the_machine(four, target, asked, chosen):
+    found = find_machine(target, asked)
+    assert (found.devices, found.gpu, found.absence) == (chosen, four[chosen[0]], "")
+    assert found.driver
+
+
+def test_all_takes_every_card_of_a_machine_with_one_model(four):
+    four[2] = H100
+    assert find_machine(None, "all").devices == (0, 1, 2, 3)
+
+
+@pytest.mark.parametrize("asked", ["", "0,", "0 1", "-1", "0-3", "²", "all,0", -1, 1.0, True, [], ["0"]])
+def test_malformed_devices_are_refused_with_or_without_a_gpu(asked):
+    with pytest.raises(InputError, match="takes all, or GPU numbers"):
+        find_machine(None, asked)
+
+
+@pytest.mark.parametrize(
+    ("target", "asked", "cause"),
+    [
+        (None, "1,0,1", "GPU 1 more than once"),
+        (None, "0,5", "no GPU 5: .*CUDA_VISIBLE_DEVICES.* 0,1,2,3,4"),
+        (None, "1,2", r"differ: 1 \(NVIDIA H200.*; 2 \(NVIDIA A100.*--devices 1$"),
+        (None, "all", r"differ: .*4 \(Tesla V100 is sm_70.*--devices 0$"),
+        (None, "4,1", "differ: .*--devices 1$"),
+        (None, "4", "no GPU that tuner can use: .*sm_70"),
+        ("h100", "all", "differ: .*H100 PCIe.*--devices 0$"),
+        ("h200", "0,1", "differ: .*--devices 1$"),
+        ("l40s", "all", "no GPU that --target l40s names: 0 .NVIDIA H100"),
+    ],
+)
+def test_cards_that_cannot_make_one_run_are_named(driver, target, asked, cause):
+    with pytest.raises(InputError, match=cause):
+        find_machine(target, asked)
+
+
+def test_a_target_picks_its_cards_from_among_unsupported_ones(driver):
+    assert find_machine("h200", "all").devices == (1,)
+
+
+def test_without_a_gpu_only_a_run_that_names_devices_is_refused(driver, monkeypatch):
+    monkeypatch.setenv("FAKE_INIT", "100")
+    assert find_machine(None).absence
+    with pytest.raises(InputError, match=r"--devices needs a GPU, but .*error 100"):
+        find_machine(None, "all")
+
+
+def notes_of_two_turns(ordinal=1):
+    turns = Turns(ordinal, (notes := []).append)
+    for _ in range(2):
+        with turns.turn():
+            pass
+    return notes
+
+
+@pytest.mark.parametrize(
+    ("settings", "warnings"),
+    [
+        ({"PROCESSES": 0}, 0),
+        ({"PROCESSES": 1}, 1),
+        ({"PROCESSES": 1, "CONTEXT": 1}, 0),
+        ({"PROCESSES": 0, "CONTEXT": 1}, 0),
+        ({"PROCESSES": 2, "CONTEXT": 1}, 1),
+        ({"PROCESSES": 1, "NVML_INIT": 18}, 0),
+        ({"PROCESSES": 1, "NVML_LIST": 4}, 0),
+    ],
+)
+def test_another_program_is_warned_of_once_and_this_one_never(driver, monkeypatch, settings, warnings):
+    for name, value in settings.items():
+        monkeypatch.setenv(f"FAKE_{name}", str(value))
+    assert [note[:34] for note in notes_of_two_turns()] == ["GPU 1 is in use by another program"] * warnings
+    assert ctypes.c_int.in_dll(driver, "nvml_users").value == 0
+
+
+def test_the_measuring_process_is_not_taken_for_another_program(driver, monkeypatch):
+    turns = Turns(1, pytest.fail)
+    with turns.turn():
+        monkeypatch.setenv("FAKE_PROCESSES", "1")
+    with turns.turn():
+        assert neighbours.other_programs(1, devices.uuid_at(1)) == 1
+
+
+@pytest.mark.parametrize(("name", "ordinal"), [("absent.so", 1), ("libm.so.6", 1), ("", 0)])
+def test_an_nvml_that_is_missing_or_does_not_know_the_card_costs_nothing(driver, monkeypatch, name, ordinal):
+    monkeypatch.setenv("FAKE_PROCESSES", "1")
+    monkeypatch.setattr(neighbours, "LIBRARY", name or neighbours.LIBRARY)
+    assert notes_of_two_turns(ordinal) == []

@@ -1,0 +1,73 @@
+"""A machine's cards as lanes."""
+
+import functools
+import os
+
+import pytest
+
+from tests.jobs.made_up import BENCH, uuids  # noqa: F401
+from tests.support.schedules import wgmma
+from tuner.errors import CudaError
+from tuner.hardware import H100
+from tuner.jobs import Fleet, LocalFleet, LocalJobs, local
+from tuner.jobs.card import Card
+from tuner.runtime import devices
+from tuner.workload import Gemm
+
+GEMM = Gemm(64, 64, 64)
+
+
+@pytest.fixture(autouse=True)
+def fake_bench(monkeypatch):
+    monkeypatch.setattr(local, "Card", functools.partial(Card, bench=BENCH))
+
+
+def with_cores(monkeypatch, count):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(count))
+
+
+def test_each_lane_measures_on_its_own_card_and_names_it_and_all_end_together():
+    with LocalFleet(H100, [3, 1], pytest.fail) as fleet:
+        lanes = fleet.take(), fleet.take()
+        assert isinstance(fleet, Fleet) and (fleet.lanes, fleet.take()) == (2, None)
+        assert [lane.card for lane in lanes] == ["", ""]
+        assert [lane.final(GEMM, ["ten_and_ordinal"], 0).result() for lane in lanes] == [[13.0], [11.0]]
+        assert [lane.card for lane in lanes] == [devices.uuid_at(3), devices.uuid_at(1)]
+        pids = [lane.measure(GEMM, "pid").result() for lane in lanes]
+        fleet.release(lanes[1])
+        assert fleet.take() is lanes[1]
+        sleeping = lanes[0].measure(GEMM, "sleep")
+    assert sleeping.done()
+    for pid in pids:
+        with pytest.raises(ProcessLookupError):
+            os.kill(pid, 0)
+
+
+def test_local_jobs_name_their_card_once_it_has_had_a_job():
+    with LocalJobs(H100, 2) as jobs:
+        assert (jobs.card, jobs.heat(GEMM, ["ten_and_ordinal"]).result()) == ("", [12.0])
+        assert jobs.card == devices.uuid_at(2)
+
+
+@pytest.mark.parametrize(
+    ("cores", "cards", "shares"),
+    [(2, 4, [1] * 4), (10, 3, [4, 3, 3]), (200, 4, [32] * 4), (200, 0, [4] * 8), (3, 0, [1] * 3)],
+)
+def test_the_lanes_at_work_share_the_builders(monkeypatch, cores, cards, shares):
+    with_cores(monkeypatch, cores)
+    with LocalFleet(H100, range(cards)) as fleet:
+        lanes = list(iter(fleet.take, None))
+        assert ([lane.build_slots for lane in lanes], fleet.lanes) == (shares, len(shares))
+        for lane in lanes[1:]:
+            fleet.release(lane)
+        assert lanes[0].build_slots == min(cores, 32)
+
+
+def test_with_no_card_the_lanes_only_build(monkeypatch):
+    with_cores(monkeypatch, 2)
+    with LocalFleet(H100, []) as fleet:
+        for lane in iter(fleet.take, None):
+            assert lane.build(GEMM, wgmma(64, 16, 64, 2)).result().cubin[:4] == b"\x7fELF"
+            with pytest.raises(CudaError, match="no GPU"):
+                lane.measure(GEMM, 5.0)
+            assert lane.card == ""

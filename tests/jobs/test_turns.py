@@ -1,0 +1,189 @@
+"""The lock on a card, between real processes."""
+
+import errno
+import multiprocessing
+import queue
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.jobs.made_up import BENCH, uuids  # noqa: F401
+from tests.verify.stored import GEMM, record, store
+from tuner.api import reporting
+from tuner.api.machine import Machine
+from tuner.database import Database
+from tuner.errors import CudaError
+from tuner.hardware import H100
+from tuner.jobs.card import Card
+from tuner.measure import referee, turns
+from tuner.measure.turns import Turns
+from tuner.measure.worker import WorkerError
+from tuner.runtime import devices
+
+HOLDER = """
+import sys
+from tuner.measure.turns import Turns, devices
+devices.uuid_at = lambda _: sys.argv[1]
+turns = Turns(0)
+while True:
+    with turns.turn():
+        print("held", flush=True)
+        input()
+"""
+
+
+@contextmanager
+def other_run():
+    """It holds card 0, and after each line of input asks for it again at once."""
+    command, root = [sys.executable, "-c", HOLDER, devices.uuid_at(0)], Path(__file__).parents[2]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
+    with subprocess.Popen(command, cwd=root, **pipes) as process:
+        try:
+            assert process.stdout.readline() == b"held\n"
+            yield process
+        finally:
+            process.kill()
+
+
+def is_locked(suffix=""):
+    if (bound := turns._bind(f"\0tuner/{devices.uuid_at(0)}{suffix}")) is not None:
+        bound.close()
+    return bound is None
+
+
+@pytest.fixture
+def notes(monkeypatch):
+    """A run that has to wait says so at once."""
+    monkeypatch.setattr(turns, "QUIET_WAIT_S", 0)
+    return queue.Queue()
+
+
+@pytest.fixture
+def card(notes):
+    with closing(Card(H100, 0, notes.put, BENCH)) as made:
+        yield made
+
+
+def test_jobs_wait_for_their_own_card_only_and_go_on_when_its_holder_is_killed(card, notes, monkeypatch):
+    monkeypatch.setattr(referee, "HANG_S", 1.0)
+    with other_run(), closing(Card(H100, 1, pytest.fail, BENCH)) as another:
+        jobs = card.measure(GEMM, 5.0), card.heat(GEMM, [6.0]), card.final(GEMM, [7.0], 0)
+        assert "waits for its turns" in notes.get(timeout=30)
+        assert another.measure(GEMM, "ten_and_ordinal").result(30) == 11.0
+        assert not wait(jobs, timeout=1.2).done  # longer than a hang
+    assert [job.result(30) for job in jobs] == [5.0, [6.0], [7.0]]
+    assert notes.empty() and not is_locked() and not is_locked("/next")
+
+
+def test_the_lock_is_held_at_every_call_of_a_job(card, monkeypatch):
+    calls, call = [], card._worker.call
+
+    def watched(method, *arguments, **options):
+        calls.append((method, is_locked()))
+        return call(method, *arguments, **options)
+
+    monkeypatch.setattr(card._worker, "call", watched)
+    wait([card.measure(GEMM, 5.0), card.heat(GEMM, [5.0]), card.final(GEMM, [5.0, "faults"], 0)])
+    assert set(calls) == {(method, True) for method in ("prepare", "measure", "heat", "check", "race")}
+    assert not is_locked()
+
+
+def test_a_run_that_waits_comes_before_the_holders_next_turn(card, notes):
+    with other_run() as holder:
+        job = card.measure(GEMM, 5.0)
+        notes.get(timeout=30)
+        holder.stdin.write(b"\n")
+        assert job.result(30) == 5.0
+        assert holder.stdout.readline() == b"held\n"
+
+
+def test_many_runs_never_overlap_and_all_finish():
+    def run(_):
+        own = Turns(0)
+        for _ in range(20):
+            with own.turn():
+                inside.append(own)
+                time.sleep(0.001)
+                counts.append(len(inside))
+                inside.remove(own)
+
+    inside, counts = [], []
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(run, range(4)))
+    assert counts == [1] * 80
+
+
+def test_closing_ends_a_wait_and_gives_up_its_place(card, notes):
+    with other_run():
+        waiting, queued = card.measure(GEMM, 5.0), card.measure(GEMM, 5.0)
+        notes.get(timeout=30)
+        card.close()
+        assert isinstance(waiting.exception(), WorkerError) and (queued.cancelled() or queued.exception())
+        assert not is_locked("/next")
+
+
+def test_a_holder_that_never_lets_go_costs_one_wait_and_a_warning(monkeypatch):
+    monkeypatch.setattr(turns, "LONGEST_WAIT_S", 0.01)
+    own = Turns(0, (said := []).append)
+    with other_run():
+        with own.turn():
+            monkeypatch.setattr(turns, "LONGEST_WAIT_S", 600)
+        with own.turn():
+            assert "without the lock" in said[0]
+    with own.turn():
+        assert is_locked()
+    assert len(said) == 1
+
+
+def test_a_forked_child_does_not_keep_the_lock():
+    def child():
+        started.set()
+        ended.wait(60)
+
+    forking = multiprocessing.get_context("fork")
+    started, ended, process = forking.Event(), forking.Event(), forking.Process(target=child)
+    with Turns(0).turn():
+        process.start()
+        assert started.wait(30) and is_locked()
+    is_kept = is_locked()
+    ended.set()
+    process.join()
+    assert not is_kept
+
+
+@pytest.mark.parametrize(
+    ("where", "name", "error"),
+    [(turns, "_bind", OSError(errno.EACCES, "planted")), (devices, "uuid_at", CudaError("planted"))],
+)
+def test_a_lock_that_cannot_be_had_costs_one_warning(card, notes, monkeypatch, where, name, error):
+    def refuse(_):
+        raise error
+
+    monkeypatch.setattr(where, name, refuse)
+    assert [card.measure(GEMM, 5.0).result(30) for _ in range(2)] == [5.0, 5.0]
+    (note,) = notes.queue
+    assert note.startswith("GPU 0 cannot be locked") and note.endswith("planted")
+
+
+def test_a_report_holds_the_lock_while_it_uses_the_card_and_not_between_shapes(tmp_path, monkeypatch):
+    def call(*_, **__):
+        held.append(is_locked())
+        return {}
+
+    def contest(_, __, gemm, *___):
+        call()
+        return reporter.recall(gemm)
+
+    held, bench = [], SimpleNamespace(call=call, replace=lambda: None)
+    monkeypatch.setattr(reporting, "Worker", lambda *_: bench)
+    monkeypatch.setattr(reporting.Reporter, "_contest", contest)
+    with Database(store(tmp_path / "records.db", record())) as database:
+        reporter = reporting.Reporter(database, database.records(), H100, None, pytest.fail)
+        between = [is_locked() for _ in reporter.measure([GEMM], Machine(H100, "13.0"))]
+    assert (held, between) == ([True, True], [False])
