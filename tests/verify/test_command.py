@@ -108,6 +108,12 @@ def test_show_says_which_record_serves(db, tuner, m, serves):
     assert tuner("show", f"{m}x512x512", "--batch-invariant", on=NO_GPU)[0] == 1
 
 
+def test_show_names_the_card_that_timed_the_record(db, tuner):
+    store(db, *swept(card="GPU-one"))
+    assert "card NVIDIA H100 80GB HBM3, GPU-one" in tuner("show", "16x512x512")[1]
+    assert json.loads(tuner("show", "16x512x512", "--json")[1][0])["card"] == "GPU-one"
+
+
 def test_the_examples_of_the_manual_run(db, tuner):
     store(db, *swept((16, 128, 512)), SAFE)
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/verify.md").read_text(encoding="utf-8"), re.DOTALL)

@@ -76,7 +76,7 @@ class Record:
     time_us: float | None = None  # from the final; None if predicted
     trials: int = 0  # the family's current timed trials, from which it was chosen
     first_m: int | None = None  # from this M up to its own, a sweep measured it to be the pick
-    card: str = field(default="", compare=False)  # the UUID of the card that timed it, where that is known
+    card: str = field(default="", compare=False)  # the UUID of the card that timed or checked it, if known
 
     @property
     def rank(self) -> tuple[bool, float]:
