@@ -74,7 +74,6 @@ class PoolBuilder:
 
     def _search(self, space, trials):
         """From an empty database. One trial is the model's pick, as `--trials 0` takes it."""
-        self._budget.start_shape(1)
         with tempfile.TemporaryDirectory() as folder, Database(Path(folder, "db"), create=True) as database:
             ledger = Ledger(database, space, self._machine.environments())
             search = ShapeSearch(space, ledger, self._jobs, self._budget, self._seed)

@@ -209,13 +209,15 @@ def run_with_clock(seconds, seconds_a_trial):
     return jobs, run
 
 
-def test_the_budget_is_shared_and_kept(db):
-    jobs, run = run_with_clock(60, seconds_a_trial=1)
-    gemms = [GEMM, Gemm(256, 256, 256), Gemm(128, 128, 128)]
+@pytest.mark.parametrize("heavy", range(3))
+def test_the_budget_is_shared_by_what_each_shape_can_save_and_is_kept(db, heavy):
+    jobs, run = run_with_clock(90, seconds_a_trial=1)
+    gemms = [Gemm(size, size, size, count=1 + 4 * (at == heavy)) for at, size in enumerate((512, 256, 128))]
     assert {result.status for result in tune(db, gemms, jobs, run)} == {"measured"}
     counts = [sum(trial.gemm == gemm for trial in stored(db, "trials")) for gemm in gemms]
-    assert min(counts) >= 12
-    assert sum(counts) <= 60 + 8  # those in flight are kept
+    assert counts[heavy] > 2 * sorted(counts)[1]
+    assert min(counts) >= 8
+    assert 80 <= sum(counts) <= 90 + 8  # those in flight are kept
 
 
 def test_shapes_that_the_budget_does_not_reach_say_so(db):

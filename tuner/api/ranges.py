@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tuner.api.lanes import Crew, Lane, lanes_of, spread
 from tuner.api.restoring import Restorer
 from tuner.api.result import Result
 from tuner.api.run import CARD_FAILURES, Run, card_failure, stopping_on_interrupt
 from tuner.database import Database, Status, best_records
-from tuner.jobs import Jobs
 from tuner.rules.families import families_named
+from tuner.search.budget import Budget
 from tuner.search.constrained import open_ledger
 from tuner.search.ledger import Ledger
 from tuner.search.probe import Proposer
@@ -26,26 +27,29 @@ def anchored(gemms: Sequence[Gemm], ranges: Sequence[range]) -> list[Gemm]:
 
 
 def tune_ranges(
-    run: Run, gemms: Sequence[Gemm], ranges: Sequence[range], database: Database, jobs: Jobs
+    run: Run, gemms: Sequence[Gemm], ranges: Sequence[range], database: Database, crew: Crew
 ) -> list[Result]:
     """A result for each record that serves the ranges, and for each part of them that has none."""
     parts = [(gemm, sizes) for gemm in dict.fromkeys(each.any_m for each in gemms) for sizes in ranges]
     shares = [SWEEP_SHARES * len(anchors(sizes)) * (run.measures and len(sizes) > 1) for _, sizes in parts]
-    searched = {each.gemm: each for each in run.tune(anchored(gemms, ranges), database, jobs, sum(shares))}
-    results: list[Result] = []
+    of_sweeps = set(anchored(gemms, [sizes for sizes in ranges if len(sizes) > 1]))
+    searched = {r.gemm: r for r in run.tune(anchored(gemms, ranges), database, crew, sum(shares), of_sweeps)}
+    results = [[searched[replace(gemm, m=m)] for m in anchors(sizes)] for gemm, sizes in parts]
+
+    def sweep(drawn: Iterator[int], lane: Lane) -> None:
+        for index in drawn:
+            share = lanes_of(crew) * shares[index] / sum(shares[index:])
+            budget = run.budget.part(share * run.budget.run_left_s)
+            results[index] = list(_swept(run, results[index], parts[index][1], lane, budget))
+
+    due = [index for index, own in enumerate(results) if shares[index] and all(each.schedule for each in own)]
     with stopping_on_interrupt(run.budget):
-        for index, (gemm, sizes) in enumerate(parts):
-            own = [searched[replace(gemm, m=m)] for m in anchors(sizes)]
-            if shares[index] and all(each.schedule for each in own):
-                run.budget.start_shape(sum(shares[index:]) / shares[index])
-                own = list(_swept(run, own, sizes, database, jobs))
-            results += own
-    return results
+        spread(due, sweep, database, crew, run.budget)
+    return [result for own in results for result in own]
 
 
-def _swept(
-    run: Run, searched: list[Result], sizes: range, database: Database, jobs: Jobs
-) -> Iterator[Result]:
+def _swept(run: Run, searched: list[Result], sizes: range, lane: Lane, budget: Budget) -> Iterator[Result]:
+    database, jobs = lane
     gemm, gpu, environments = searched[0].gemm, run.machine.gpu, run.machine.environments()
     winning = {each.schedule.rule for each in searched if each.schedule}
     beaten = {family.name for family in run.settings.families} - winning
@@ -62,7 +66,7 @@ def _swept(
     proposer = Proposer(
         [*(each.schedule for each in records), *unstored], run.settings.trials, run.settings.seed
     )
-    sweep, first_m = Sweep(ledger_at, records, beaten, jobs, run.budget, proposer), sizes.start
+    sweep, first_m = Sweep(ledger_at, records, beaten, jobs, budget, proposer), sizes.start
     try:
         for record in sweep.cover(sizes):
             result = replace(run.result_of(replace(gemm, m=record.gemm.m), record, database), first_m=first_m)

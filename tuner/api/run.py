@@ -3,16 +3,17 @@
 import math
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tuner.api.lanes import Crew, Lane
 from tuner.api.machine import Machine
+from tuner.api.passes import Passes
 from tuner.api.restoring import Restorer
 from tuner.api.result import Result
 from tuner.database import Database, Record, Status, best_records
 from tuner.errors import CudaError, InputError
-from tuner.jobs import Jobs
 from tuner.measure.referee import bytes_needed, memory_shortage
 from tuner.measure.worker import WorkerDiedError, WorkerTimeoutError
 from tuner.rules.families import unsupported
@@ -21,7 +22,7 @@ from tuner.search.budget import Budget
 from tuner.search.constrained import open_ledger
 from tuner.search.constraint import FREE, Constraint
 from tuner.search.feasibility import is_feasible, obstacle
-from tuner.search.shape import ShapeSearch
+from tuner.search.ledger import Ledger
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -48,13 +49,16 @@ class Settings:
 
 
 class Listener:
-    """Hears how a run goes. This one ignores it."""
+    """Hears how a run goes. This one ignores it. With several cards, several threads call it."""
+
+    def began(self, title: str, shapes: int) -> None:
+        """A pass over so many shapes starts. The only one of a run has no title."""
 
     def progressed(self, gemm: Gemm, measured: int, best_us: float | None) -> None:
         """A shape has started, or some of its trials have ended."""
 
     def finished(self, result: Result) -> None:
-        """A shape has its result."""
+        """A shape has its result of this pass."""
 
     def swept(self, result: Result) -> None:
         """Some more of a range of M has its record."""
@@ -70,35 +74,32 @@ class Run:
         self.measures = not machine.absence and settings.trials > 0
         self.listener = listener
 
-    def tune(self, gemms: Sequence[Gemm], database: Database, jobs: Jobs, spared: int = 0) -> list[Result]:
+    def tune(
+        self,
+        gemms: Sequence[Gemm],
+        database: Database,
+        crew: Crew,
+        spared: int = 0,
+        singled_out: Collection[Gemm] = (),
+    ) -> list[Result]:
         """A result for each workload. Ctrl-C sets `budget.interrupted`, and the rest are not tuned.
 
-        `spared` is how many shapes' shares of the budget to leave for later.
+        `spared` is how many shapes' shares of the budget to leave for later. Those in `singled_out` get a
+        whole search however long the list is.
         """
-        refusals = [self._refusal(gemm) for gemm in gemms]
-        shapes_left, results = refusals.count("") + spared, []
         with stopping_on_interrupt(self.budget):
-            for gemm, refusal in zip(gemms, refusals, strict=True):
-                if not refusal:
-                    self.budget.start_shape(shapes_left)
-                    shapes_left -= 1
-                if reason := refusal or self._obstacle(gemm):
-                    result = Result(gemm=gemm, gpu=self.machine.gpu.name, status="unsupported", reason=reason)
-                else:
-                    result = self._tune_shape(gemm, database, jobs)
-                results.append(result)
-                self.listener.finished(result)
-        return results
+            results = Passes(self, gemms, database, crew, spared).results(singled_out)
+        return [replace(results[gemm], gemm=gemm) for gemm in gemms]
 
     def check_constraint(self, gemms: Sequence[Gemm]) -> None:
         """Raises if it leaves nothing to tune. If it rules out only some workloads, those are unsupported."""
         gpu, families, constraint = self.machine.gpu, self.settings.families, self.settings.constraint
-        supported = [gemm for gemm in gemms if constraint and not self._refusal(gemm)]
+        supported = [gemm for gemm in gemms if constraint and not self.refusal(gemm)]
         # More rows allow nothing new, unless their number aligns A.
         descending = sorted(supported, key=lambda gemm: gemm.m, reverse=True)
         kinds = {(gemm.any_m, gemm.a_layout == "km" and math.gcd(gemm.m, 16)): gemm for gemm in descending}
         if kinds and not any(is_feasible(gemm, gpu, families, constraint) for gemm in kinds.values()):
-            raise InputError(f"{supported[0]}: {self._obstacle(supported[0])}")
+            raise InputError(f"{supported[0]}: {self.obstacle(supported[0])}")
 
     def result_of(self, gemm: Gemm, record: Record, database: Database) -> Result:
         served = best_records(database.records(gemm, record.gpu)) if self.settings.constraint else [record]
@@ -112,36 +113,34 @@ class Run:
             reason="" if is_served else _not_served(record, served),
         )
 
-    def _obstacle(self, gemm: Gemm) -> str:
+    def obstacle(self, gemm: Gemm) -> str:
         constraint = self.settings.constraint
         is_due = constraint and self.budget.run_left_s
         return obstacle(gemm, self.machine.gpu, self.settings.families, constraint) if is_due else ""
 
-    def _refusal(self, gemm: Gemm) -> str:
+    def refusal(self, gemm: Gemm) -> str:
         gpu = self.machine.gpu
         if reasons := unsupported(gemm, gpu, self.settings.families):
             return "; ".join(reasons)
         shortage = memory_shortage(bytes_needed(gemm, gpu) if self.measures else gemm.bytes_moved, gpu)
         return shortage and f"{shortage}: split it into smaller products, or use a card with more"
 
-    def _tune_shape(self, gemm: Gemm, database: Database, jobs: Jobs) -> Result:
-        restorer = Restorer(database, self.machine, jobs, self.listener.noted)
+    def ledger_of(self, gemm: Gemm, lane: Lane) -> Ledger:
+        """After its imported and damaged records have been brought back."""
+        restorer = Restorer(lane.database, self.machine, lane.jobs, self.listener.noted)
         if (unbuilt := restorer.waiting_for(gemm)) and self.measures:
             restorer.rebuild(unbuilt, self.budget)
         space = Space(gemm, self.machine.gpu, self.settings.families, self.settings.constraint)
-        ledger = open_ledger(database, space, self.machine.environments())
-        search = ShapeSearch(space, ledger, jobs, self.budget, self.settings.seed)
+        return open_ledger(lane.database, space, self.machine.environments())
 
-        def progressed() -> None:
-            self.listener.progressed(gemm, ledger.measured, min(ledger.times_us().values(), default=None))
-
-        progressed()
+    def concluded(self, ledger: Ledger, search: Callable[[], Record | None]) -> Result:
+        gemm = ledger.gemm
         try:
-            record = search.measure(self.settings.trials, progressed) if self.measures else search.predict()
+            record = search()
         except CARD_FAILURES as error:
             return self._failed(gemm, card_failure(error))
         if record is not None:
-            return self.result_of(gemm, record, database)
+            return self.result_of(gemm, record, ledger.database)
         if self.budget.interrupted:
             return self._failed(gemm, "interrupted before it had a record")
         if not self.budget.run_left_s:

@@ -1,5 +1,6 @@
 """A run's progress on stderr: a bar on a terminal, and a line a shape anywhere."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,10 +38,11 @@ def counting(what: str) -> Iterator[Callable[[int, int], None]]:
 
 
 class ProgressBar(Listener):
-    def __init__(self, shapes: int, trials: int) -> None:
-        self._shapes, self._trials, self._done = shapes, trials, 0
+    def __init__(self, trials: int) -> None:
+        self._shapes, self._trials, self._done = 0, trials, 0
+        self._lock = threading.Lock()
         self._bar = _bar()
-        self._task = self._bar.add_task("starting", total=shapes)
+        self._task = self._bar.add_task("starting")
         self._started = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -51,6 +53,12 @@ class ProgressBar(Listener):
         if not self._bar.disable:
             self._bar.stop()
 
+    def began(self, title: str, shapes: int) -> None:
+        self._shapes, self._done = shapes, 0
+        self._bar.update(self._task, total=shapes, completed=0)
+        if title:
+            self._bar.console.print(f"{title}, for {shapes} shape{'s' * (shapes != 1)}:")
+
     def progressed(self, gemm: Gemm, measured: int, best_us: float | None) -> None:
         text = f"{self._done + 1}/{self._shapes} {gemm}"
         if best_us is not None:
@@ -59,8 +67,9 @@ class ProgressBar(Listener):
         self._bar.update(self._task, description=text, completed=self._done + share)
 
     def finished(self, result: Result) -> None:
-        self._done += 1
-        self._print(f"[{self._done}/{self._shapes}] {result.gemm}", result)
+        with self._lock:
+            self._done += 1
+            self._print(f"[{self._done}/{self._shapes}] {result.gemm}", result)
 
     def swept(self, result: Result) -> None:
         text = f"[sweep] {size_text(result.gemm, result.first_m)}"

@@ -52,13 +52,11 @@ def tune(
     gemms = listed.gemms
     # XGBoost and the CUDA bindings take a second to import, which no other command needs.
     from tuner.api.machine import find_machine
-    from tuner.api.ranges import anchored
     from tuner.api.run import Run, Settings
     from tuner.api.tuning import tune_here
     from tuner.cli.progress import ProgressBar
 
-    searches = len(gemms if ranges is None else anchored(gemms, ranges))
-    machine, bar = find_machine(target), ProgressBar(searches, trials)
+    machine, bar = find_machine(target), ProgressBar(trials)
     run = Run(machine, Settings(families_named(rules), trials, budget, seed, constraint), bar)
     if run.measures:
         output.note(f"Measuring on {machine.gpu.name}.")

@@ -1,5 +1,6 @@
-"""Shares a run's wall time between its shapes."""
+"""A run's wall time, and the part of it that one shape may use."""
 
+import copy
 import math
 import time
 from collections.abc import Callable
@@ -10,14 +11,24 @@ class Budget:
         self._clock = clock
         self._end = math.inf if seconds is None else clock() + seconds
         self._shape_end = self._end
-        self.interrupted = False
+        self._interrupts: list[bool] = []  # shared with its parts; an Event's lock could deadlock a signal
 
-    def start_shape(self, shapes_left: float) -> None:
-        """An equal share of what is left, so that time which one shape does not use goes to the rest."""
-        self._shape_end = self._clock() + self.run_left_s / shapes_left
+    def part(self, seconds: float) -> "Budget":
+        """The same run's, with at most so much of this one's share. What it does not use goes to the rest."""
+        part = copy.copy(self)
+        part._shape_end = min(self._shape_end, self._clock() + seconds)
+        return part
+
+    def is_spent(self, race_s: float, may_borrow: bool) -> bool:
+        """Whether only a final still fits. Until one candidate is right, a shape borrows from the rest."""
+        return not self.run_left_s if may_borrow else self.shape_left_s <= 1.5 * race_s
 
     def interrupt(self) -> None:
-        self.interrupted = True
+        self._interrupts.append(True)
+
+    @property
+    def interrupted(self) -> bool:
+        return bool(self._interrupts)
 
     @property
     def run_left_s(self) -> float:

@@ -7,7 +7,7 @@ from random import Random
 
 from tuner.plan import Schedule
 from tuner.search.features import Features, features_of
-from tuner.search.model import SCORE_PER_LOG_TIME, CostModel, Sample
+from tuner.search.model import SCORE_PER_LOG_TIME, CostModel, Sample, choices_in
 from tuner.search.space import Space
 
 POPULATION = 600
@@ -19,12 +19,17 @@ CROSSOVER_ODDS = 0.25
 # The model is wrong about a whole tile at once, so each try of a tile makes the next look slower.
 REPEATED_TILE_PENALTY = 0.015 * SCORE_PER_LOG_TIME
 EXPLORED_SHARE = 0.25  # of the population, from the top, that random picks come from
-# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, or chance.
-_SOURCES = ("ranking", "neighbours", "ranking", "ranking", "neighbours", "ranking", "neighbours", "chance")
+MOST_OF_A_TILE = 12  # in the population of a space that is ranked whole, which a few tiles would fill
+# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, values of
+# decisions that the model has never seen, or chance.
+_MOSTLY = ("ranking", "neighbours", "ranking", "ranking", "neighbours", "ranking", "neighbours")
+_SOURCES = (*_MOSTLY, "unseen", *_MOSTLY, "chance")
 
 
 class Evolution:
-    def __init__(self, space: Space, model: CostModel, random: Random) -> None:
+    def __init__(
+        self, space: Space, model: CostModel, random: Random, tries_every_family: bool = True
+    ) -> None:
         self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
         self._taken: set[Schedule] = set()
@@ -32,7 +37,10 @@ class Evolution:
         self._fastest: list[Schedule] = []
         self._scores: dict[Schedule, float] = {}
         self._sources = itertools.cycle(_SOURCES)
-        self._seeds = list(space.seeds())
+        self._seen, self._tries_every_family = set(model.seen), tries_every_family
+        seeds = list(space.seeds())
+        whole = space.whole(seeds)
+        self._seeds, self._is_whole = [*seeds, *whole], bool(whole)
         self._admit(self._seeds)
 
     def is_open(self, schedule: Schedule) -> bool:
@@ -41,10 +49,11 @@ class Evolution:
     def take(self, schedule: Schedule) -> None:
         """Never proposes it again."""
         self._taken.add(schedule)
+        self._seen |= choices_in([schedule])
         self._tile_tries[self._features_of(schedule).tile] += 1
 
     def adopt(self, schedules: Iterable[Schedule], count: int) -> list[Schedule]:
-        """Lets the winners of other workloads breed here, and takes the `count` most promising."""
+        """Lets them breed here, as winners of other workloads do, and takes the `count` most promising."""
         fresh = [each for each in dict.fromkeys(schedules) if self.is_open(each)]
         self._admit(fresh)
         picks = sorted(fresh, key=self._scores.__getitem__, reverse=True)[:count]
@@ -61,9 +70,9 @@ class Evolution:
 
     def ranking(self) -> list[Schedule]:
         """What has not been taken, the most promising first, after a round of breeding."""
-        for _ in range(GENERATIONS):
+        for _ in range(0 if self._is_whole else GENERATIONS):
             self._breed()
-        ranked = self._ranked()[:POPULATION]
+        ranked = (self._varied(self._ranked()) if self._is_whole else self._ranked())[:POPULATION]
         self._scores = {schedule: self._scores[schedule] for schedule in ranked}
         return [schedule for schedule in ranked if schedule not in self._taken]
 
@@ -71,7 +80,8 @@ class Evolution:
         """Up to `count` new schedules; none once the space is used up."""
         # The best of an untried family comes first, so that a wrong estimate cannot shut a family out.
         tried_rules = {schedule.rule for schedule in self._taken}
-        untried = {each.rule: each for each in reversed(self._ranked()) if each.rule not in tried_rules}
+        ranked = self._ranked() if self._tries_every_family else []
+        untried = {each.rule: each for each in reversed(ranked) if each.rule not in tried_rules}
         picks = sorted(untried.values(), key=self._scores.__getitem__, reverse=True)[:count]
         for schedule in picks:
             self.take(schedule)
@@ -84,13 +94,30 @@ class Evolution:
         return picks
 
     def _pick(self, source: str, ranking: list[Schedule], neighbourhoods: list[list[Schedule]]) -> Schedule:
-        if source == "chance":
+        if source == "unseen":
+            fresh = [each for each in itertools.chain(ranking, *neighbourhoods) if self._is_novel(each)]
+            if fresh:
+                return max(fresh, key=self._scores.__getitem__)
+        if source in ("unseen", "chance"):
             return self._random.choice(ranking[: 1 + int(EXPLORED_SHARE * len(ranking))])
         if source == "neighbours":
             for neighbours in neighbourhoods:
                 if fresh := [schedule for schedule in neighbours if schedule not in self._taken]:
                     return max(fresh, key=self._scores.__getitem__)
         return max(ranking, key=self._discounted_score)
+
+    def _is_novel(self, schedule: Schedule) -> bool:
+        return any((schedule.rule, *decision) not in self._seen for decision in schedule.decisions)
+
+    def _varied(self, ranked: list[Schedule]) -> list[Schedule]:
+        """Each tile's best that have not been taken."""
+        counts: Counter[tuple[object, ...]] = Counter()
+        kept = []
+        for schedule in itertools.filterfalse(self._taken.__contains__, ranked):
+            counts[tile := self._features[schedule].tile] += 1
+            if counts[tile] <= MOST_OF_A_TILE:
+                kept.append(schedule)
+        return kept
 
     def _discounted_score(self, schedule: Schedule) -> float:
         return (

@@ -1,45 +1,62 @@
 """The search loop: builds and measurements run side by side, and the model learns as results arrive."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 from tuner.jobs import Jobs
 from tuner.plan import Kernel, Schedule
+from tuner.search.descent import LAST_SHARE, has_converged, is_stalled, lead_of, untried_neighbours
 from tuner.search.evolution import Evolution
 from tuner.search.ledger import Ledger
 
 MIN_UNBUILT_LIMIT = 16
+MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
 _POLL_S = 0.05  # how soon a deadline or an interrupt is noticed
 
 
+def trials_left(ledger: Ledger, trials: int) -> int:
+    """Builds that keep failing end a search too."""
+    return 0 if ledger.unbuilt >= max(trials, MIN_UNBUILT_LIMIT) else max(trials - ledger.measured, 0)
+
+
+def is_over(ledger: Ledger, trials: int) -> bool:
+    return not trials_left(ledger, trials) or has_converged(ledger, trials)
+
+
 class Explorer:
-    def __init__(self, ledger: Ledger, jobs: Jobs, trials: int) -> None:
-        self.kernels: dict[Schedule, Kernel] = {}
-        self._ledger, self._jobs, self._trials = ledger, jobs, trials
-        self._batch = max(jobs.build_slots // 2, 4)
-        self._pending: dict[Future[Any], Schedule] = {}
+    """Starts its first builds at once, and reads no database for that, so another thread can make it."""
 
-    @property
-    def wanted(self) -> int:
-        """How many more candidates may start. Builds that keep failing end the search too."""
-        if self._ledger.unbuilt >= max(self._trials, MIN_UNBUILT_LIMIT):
-            return 0
-        return max(self._trials - self._ledger.measured - len(self._pending), 0)
-
-    def run(
-        self, evolution: Evolution, must_stop: Callable[[], bool], progressed: Callable[[], None]
+    def __init__(
+        self,
+        ledger: Ledger,
+        jobs: Jobs,
+        trials: int,
+        evolution: Evolution,
+        earlier_winners: Iterable[Schedule],
+        nearby_winners: Iterable[Schedule],
     ) -> None:
+        self.kernels: dict[Schedule, Kernel] = {}
+        self._ledger, self._jobs, self._trials, self._evolution = ledger, jobs, trials, evolution
+        self._pending: dict[Future[Any], Schedule] = {}
+        for schedule in ledger.trials:
+            evolution.take(schedule)
+        for schedule in earlier_winners:
+            if self._wanted and evolution.is_open(schedule):
+                evolution.take(schedule)
+                self._start([schedule])
+        self._start(evolution.adopt(nearby_winners, min(self._wanted // TRIALS_TO_AN_ADOPTION, MOST_ADOPTED)))
+        self._refill()
+
+    def run(self, must_stop: Callable[[], bool], progressed: Callable[[], None]) -> None:
         try:
-            self._resume(evolution)
-            while not must_stop():
-                self._refill(evolution)
-                if not self._pending:
-                    break
+            while self._pending and not must_stop():
                 done = wait(self._pending, _POLL_S, FIRST_COMPLETED).done
                 for future in [each for each in self._pending if each in done]:  # a set's order varies
                     self._collect(future)
                 progressed()
+                if done and not must_stop():
+                    self._refill()
         finally:
             for future in self._pending:
                 future.cancel()
@@ -48,25 +65,32 @@ class Explorer:
             if schedule in self.kernels and not future.cancelled():
                 self._collect(future)
 
-    def _resume(self, evolution: Evolution) -> None:
-        """Skips what is current, and starts with earlier winners."""
-        for schedule in self._ledger.trials:
-            evolution.take(schedule)
-        for schedule in self._ledger.earlier_winners():
-            if self.wanted and evolution.is_open(schedule):
-                evolution.take(schedule)
-                self._start(schedule)
+    @property
+    def _wanted(self) -> int:
+        """How many more candidates may start."""
+        return max(trials_left(self._ledger, self._trials) - len(self._pending), 0)
 
-    def _refill(self, evolution: Evolution) -> None:
+    def _refill(self) -> None:
         """Keeps a batch more in flight than there are cores, so that none waits for the model."""
-        slots = self._jobs.build_slots
-        if self.wanted and len(self._pending) <= slots:
-            evolution.learn(self._ledger.times_us())
-            for schedule in evolution.propose(min(self.wanted, slots + self._batch - len(self._pending))):
-                self._start(schedule)
+        ledger, evolution, slots = self._ledger, self._evolution, self._jobs.build_slots
+        if not self._wanted or len(self._pending) > slots:
+            return
+        count = min(self._wanted, slots + max(slots // 2, 4) - len(self._pending))
+        lead = lead_of(ledger)
+        stalled = is_stalled(lead, self._trials)
+        descending = count if stalled else count - max(self._wanted - int(LAST_SHARE * self._trials), 0)
+        neighbours = untried_neighbours(ledger, lead) if descending > 0 else []
+        if stalled and not any(map(evolution.is_open, neighbours)):
+            return
+        evolution.learn(ledger.times_us())
+        picks = evolution.adopt(neighbours, max(descending, 0))
+        self._start(picks)
+        if not stalled and len(picks) < count:
+            self._start(evolution.propose(count - len(picks)))
 
-    def _start(self, schedule: Schedule) -> None:
-        self._pending[self._jobs.build(self._ledger.gemm, schedule)] = schedule
+    def _start(self, schedules: Iterable[Schedule]) -> None:
+        for schedule in schedules:
+            self._pending[self._jobs.build(self._ledger.gemm, schedule)] = schedule
 
     def _collect(self, future: Future[Any]) -> None:
         schedule, result = self._pending.pop(future), future.result()

@@ -44,6 +44,7 @@ class Features(NamedTuple):
     estimate_us: float
     values: tuple[float, ...]
     tile: tuple[object, ...]  # equal for schedules that divide the work in the same way
+    schedule: Schedule
 
 
 def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Features:
@@ -60,7 +61,7 @@ def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Features:
         time_us / floor,
     )
     tile = shape.tile_m, shape.tile_n, shape.split_k, shape.cluster_k, decisions.get("ping_pong")
-    return Features(time_us, values, (schedule.rule, *tile))
+    return Features(time_us, values, (schedule.rule, *tile), schedule)
 
 
 @functools.lru_cache(maxsize=1024)

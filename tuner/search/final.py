@@ -10,11 +10,13 @@ from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
 from tuner.search.budget import Budget
-from tuner.search.finalists import build_missing, finalists
+from tuner.search.finalists import brief_finalists, build_missing, finalists
 from tuner.search.ledger import Ledger
 
 RACE_S = 0.2
 POWER_LIMITED_RACE_S = 1.6
+BRIEF_RACE_SHARE = 0.25  # of that time, where one or two enter
+FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
 _STALLS = (Outcome.FAULT, Outcome.HANG, Outcome.LAUNCH_FAILED)
 
 
@@ -23,15 +25,22 @@ def race_seconds(ledger: Ledger) -> float:
 
 
 def hold_final(
-    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], seconds: float, budget: Budget
+    ledger: Ledger,
+    jobs: Jobs,
+    built: Mapping[Schedule, Kernel],
+    seconds: float,
+    budget: Budget,
+    brief: bool = False,
 ) -> None:
     """Stores each family's winner, unless the records already reflect every trial.
 
     A finalist that fails becomes a failed trial. If a family loses all of its finalists, the next come up.
+    A brief final has two finalists at most, and no heat.
     """
     due = {rule for rule in ledger.rules if _is_due(ledger, rule, searched=bool(built))}
     while due:
-        winners = _one_round(ledger, jobs, _entrants(ledger, jobs, built, budget), seconds)
+        chosen = brief_finalists(ledger) if brief else finalists(ledger, jobs, built, budget)
+        winners = _one_round(ledger, jobs, _entrants(ledger, jobs, built, chosen), seconds)
         due = {rule for rule in due - winners if ledger.times_us(rule) and budget.run_left_s}
 
 
@@ -44,7 +53,7 @@ def _one_round(ledger: Ledger, jobs: Jobs, entrants: list[Record], seconds: floa
         if isinstance(result, Failure):
             ledger.add(entrant.schedule, result, entrant.environment)
         else:
-            timed.append(replace(entrant, time_us=result))
+            timed.append(replace(entrant, time_us=result, card=jobs.card))
     winners = {each.schedule.rule: each for each in sorted(timed, key=lambda each: each.rank, reverse=True)}
     for rule in [rule for rule, winner in winners.items() if ledger.space.keeps(winner.schedule)]:
         winners[rule] = replace(winners[rule], trials=len(ledger.times_us(rule)))
@@ -74,15 +83,15 @@ def _is_due(ledger: Ledger, rule: str, searched: bool) -> bool:
     return trials > 0 and not any(is_settled(each) and ledger.space.keeps(each.schedule) for each in records)
 
 
-def _entrants(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Record]:
+def _entrants(
+    ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], chosen: list[Schedule]
+) -> list[Record]:
     """A stale record keeps its place until today's tools have built and timed its schedule."""
     standing, retimed = ledger.records(Status.MEASURED), ledger.times_us()
     entrants = {r.schedule: r for r in standing if ledger.is_current(r) or r.schedule not in retimed}
     challengers = [
         schedule
-        for schedule in dict.fromkeys(
-            [*finalists(ledger, jobs, built, budget), *(each.schedule for each in standing), *ledger.rivals()]
-        )
+        for schedule in dict.fromkeys([*chosen, *(each.schedule for each in standing), *ledger.rivals()])
         if schedule not in entrants
     ]
     for schedule, kernel in build_missing(ledger, jobs, built, challengers).items():

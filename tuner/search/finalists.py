@@ -12,7 +12,7 @@ from tuner.rules.family import Footprint
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
 
-FINALISTS = 8
+FINALISTS, BRIEF_FINALISTS = 8, 2
 MARGIN = 1.15  # over the fastest trial; a short timing is not wrong by more
 HEAT_S, HEAT_CALLS = 2.0, 1400  # about what a heat and its final take: so long, and so many calls more
 HEAT_RUNNERS = 14
@@ -32,6 +32,13 @@ def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budg
         close = _through_a_heat(ledger, jobs, built, close) if has_time else close[:POWER_LIMITED_FINALISTS]
     family_leaders = {schedule.rule: schedule for schedule in (*reversed(ranked), *reversed(close))}
     return list(dict.fromkeys([*close[:FINALISTS], *family_leaders.values()]))
+
+
+def brief_finalists(ledger: Ledger) -> list[Schedule]:
+    times = ledger.times_us()
+    family_leaders = {each.rule: each for each in sorted(times, key=times.__getitem__, reverse=True)}
+    close = close_trials(ledger, POWER_LIMITED_MARGIN)
+    return list(dict.fromkeys([*close[:BRIEF_FINALISTS], *family_leaders.values()]))
 
 
 def close_trials(ledger: Ledger, margin: float) -> list[Schedule]:

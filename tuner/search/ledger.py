@@ -57,10 +57,13 @@ class Ledger:
         trials = [trial for trial in self.trials.values() if rule in (None, trial.schedule.rule)]
         return {trial.schedule: trial.time_us for trial in trials if trial.time_us is not None}
 
+    def counted(self) -> list[Trial]:
+        """The trials that count towards the limit. A narrower search's do not, or they could use it up."""
+        return [t for t in self._as_free() if t.outcome.reached_gpu and rules_of(t.rules) >= set(self.rules)]
+
     @property
     def measured(self) -> int:
-        """The trials that count towards the limit. A narrower search's do not, or they could use it up."""
-        return sum(t.outcome.reached_gpu and rules_of(t.rules) >= set(self.rules) for t in self._as_free())
+        return len(self.counted())
 
     @property
     def unbuilt(self) -> int:

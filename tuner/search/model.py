@@ -4,12 +4,14 @@ A score starts as the estimate. The shipped trees add what the project's own tri
 the user's other workloads did, and a third, which is cheap to refit, what this workload teaches.
 """
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import xgboost
 
+from tuner.plan import Schedule
 from tuner.search.features import Features
 
 # Score for a factor of e in time. Under the pairwise loss, 10% faster then means odds of e to 1.
@@ -36,6 +38,13 @@ _PARAMETERS = {
 }
 
 
+Choice = tuple[str, str, int]  # a rule family, one of its decisions, and a value
+
+
+def choices_in(schedules: Iterable[Schedule]) -> set[Choice]:
+    return {(each.rule, name, value) for each in set(schedules) for name, value in each.decisions}
+
+
 class Sample(NamedTuple):
     features: Features
     time_us: float
@@ -46,6 +55,7 @@ class Prior(NamedTuple):
 
     trees: xgboost.Booster
     weight: float
+    seen: frozenset[Choice] = frozenset()
 
     def corrections(self, matrix: np.ndarray) -> np.ndarray:
         margins = self.trees.inplace_predict(matrix, base_margin=np.zeros(len(matrix)), predict_type="margin")
@@ -59,6 +69,14 @@ class CostModel:
         self._boosters: list[xgboost.Booster] = []
         self._fit(history, HISTORY_TREES if prior is None else HISTORY_TREES_AFTER_PRIOR, depth=5)
         self._history_boosters = len(self._boosters)
+        self.seen = choices_in(sample.features.schedule for group in history for sample in group)
+        self.seen |= prior.seen if prior is not None else set()
+
+    def copy(self) -> "CostModel":
+        """One that another workload can refit."""
+        twin = copy.copy(self)
+        twin._boosters = self._boosters[: self._history_boosters]
+        return twin
 
     def refit(self, samples: Sequence[Sample]) -> None:
         """`samples` are all the measurements of the workload in hand."""

@@ -32,20 +32,25 @@ class SafeKernel:
     def __init__(self, winners: Ledger, jobs: Jobs) -> None:
         space = Space(checked_workload(winners.gemm), winners.gpu, [family_of(SAFE_SCHEDULE)])
         self._ledger, self._jobs = Ledger(winners.database, space, winners.environments), jobs
-        is_kept = any(map(winners.is_current, winners.database.safe_records(space.gemm, space.gpu)))
         tried = {each: trial for each, trial in self._ledger.trials.items() if each in SAFE_SCHEDULES}
-        is_settled = is_kept or any(trial.outcome.reached_gpu for trial in tried.values())
+        is_settled = self._is_kept() or any(trial.outcome.reached_gpu for trial in tried.values())
         untried = (each for each in SAFE_SCHEDULES if not is_settled and each not in tried)
         self._builds = ((each, jobs.build(space.gemm, each)) for each in untried if space.is_legal(each))
         self._first = list(itertools.islice(self._builds, 1))
 
     def keep(self) -> None:
         """Stores it once it has passed every check. A failure is stored as a trial."""
+        if self._first and self._is_kept():  # by another M, meanwhile
+            return
         for schedule, build in itertools.chain(self._first, self._builds):
             if not isinstance(kernel := build.result(), Failure):
                 self._keep_if_right(schedule, kernel)
                 return
             self._ledger.add(schedule, kernel)
+
+    def _is_kept(self) -> bool:
+        ledger = self._ledger
+        return any(map(ledger.is_current, ledger.database.safe_records(ledger.gemm, ledger.gpu)))
 
     def _keep_if_right(self, schedule: Schedule, kernel: Kernel) -> None:
         ledger = self._ledger
@@ -57,5 +62,7 @@ class SafeKernel:
             ledger.add(schedule, result)
             return
         environment = ledger.environments[schedule.rule]
-        record = Record(ledger.gemm.any_m, ledger.gpu, schedule, environment, Status.SAFE, kernel)
+        record = Record(
+            ledger.gemm.any_m, ledger.gpu, schedule, environment, Status.SAFE, kernel, card=self._jobs.card
+        )
         ledger.database.replace_records(record.gemm, ledger.gpu, Status.SAFE, [record])

@@ -1,42 +1,49 @@
 """Tunes one workload: by measuring where there is a card, and by the model alone where there is none."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from random import Random
 
 from tuner.database import Failure, Record, Status
 from tuner.jobs import Jobs
+from tuner.plan import Schedule
 from tuner.search.budget import Budget
 from tuner.search.evolution import Evolution
-from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer
-from tuner.search.final import hold_final, race_seconds
+from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer, is_over
+from tuner.search.final import FINAL_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel, Prior
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_predicting, prior_for_searching
 from tuner.search.space import Space
 
-FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
-
 
 class ShapeSearch:
-    def __init__(self, space: Space, ledger: Ledger, jobs: Jobs, budget: Budget, seed: int) -> None:
+    def __init__(
+        self,
+        space: Space,
+        ledger: Ledger,
+        jobs: Jobs,
+        budget: Budget,
+        seed: int,
+        nearby: Sequence[Schedule] = (),
+    ) -> None:
+        """`nearby` are the winners of similar workloads."""
         self._space, self._ledger, self._jobs, self._budget, self._seed = space, ledger, jobs, budget, seed
+        self._nearby = nearby
 
     def measure(self, trials: int, progressed: Callable[[], None]) -> Record | None:
-        """Measures until the workload has `trials` current trials, or its share of the budget is spent."""
+        """Measures until the workload has `trials` current trials, no gain is left, or its share is spent."""
         ledger, budget = self._ledger, self._budget
         if not budget.run_left_s:
             return ledger.best_record(Status.MEASURED)
         race_s = min(race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
-
-        def must_stop() -> bool:
-            # Until one candidate is right, the shape borrows from those that follow.
-            return budget.shape_left_s <= 1.5 * race_s if ledger.times_us() else not budget.run_left_s
-
-        safe, explorer = SafeKernel(ledger, self._jobs), Explorer(ledger, self._jobs, trials)
-        if explorer.wanted:
-            explorer.run(self._evolution(prior_for_searching(ledger.gpu)), must_stop, progressed)
-        hold_final(ledger, self._jobs, explorer.kernels, race_s, budget)
+        safe, kernels = SafeKernel(ledger, self._jobs), {}
+        if not is_over(ledger, trials):
+            evolution = self._evolution(prior_for_searching(ledger.gpu))
+            explorer = Explorer(ledger, self._jobs, trials, evolution, ledger.earlier_winners(), self._nearby)
+            explorer.run(lambda: budget.is_spent(race_s, may_borrow=not ledger.times_us()), progressed)
+            kernels = explorer.kernels
+        hold_final(ledger, self._jobs, kernels, race_s, budget)
         record = ledger.best_record(Status.MEASURED)
         if record is not None and not budget.interrupted:
             safe.keep()
@@ -48,7 +55,9 @@ class ShapeSearch:
         standing = ledger.best_record(Status.MEASURED) or ledger.best_record(Status.PREDICTED)
         if (standing is not None and standing.status is Status.MEASURED) or not self._budget.run_left_s:
             return standing
-        for schedule in self._evolution(prior_for_predicting(ledger.gpu)).ranking()[:MIN_UNBUILT_LIMIT]:
+        evolution = self._evolution(prior_for_predicting(ledger.gpu))
+        evolution.adopt(self._nearby, 0)
+        for schedule in evolution.ranking()[:MIN_UNBUILT_LIMIT]:
             if standing is not None and standing.schedule == schedule and ledger.is_current(standing):
                 break
             kernel = self._jobs.build(ledger.gemm, schedule).result()

@@ -5,7 +5,7 @@ import hashlib
 import json
 import warnings
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import xgboost
 
@@ -45,6 +45,7 @@ class Notes(NamedTuple):
     architectures: list[str]
     workloads: int
     pairs: list[list[int]]  # every (N, K)
+    choices: list[list[Any]]  # every rule family, decision and value that was timed
     version: int = VERSION
 
 
@@ -53,7 +54,8 @@ class Trained(NamedTuple):
     notes: Notes
 
     def prior(self, gpu: Gpu) -> Prior:
-        return Prior(self.trees, SEEN_WEIGHT if gpu.arch in self.notes.architectures else UNSEEN_WEIGHT)
+        weight = SEEN_WEIGHT if gpu.arch in self.notes.architectures else UNSEEN_WEIGHT
+        return Prior(self.trees, weight, frozenset(map(tuple, self.notes.choices)))
 
     def has_seen(self, gemm: Gemm) -> bool:
         """Any workload of this (N, K)."""

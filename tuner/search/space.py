@@ -1,6 +1,7 @@
 """The legal schedules of one workload, and the moves between them."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from random import Random
@@ -16,6 +17,7 @@ _SECOND_CHANGE_ODDS = 0.4
 _ADJACENT_ODDS = 0.7
 _ENOUGH_SEEDS = 24  # of a family, under a constraint
 _COMPLETED_SEEDS = 4
+MOST_ENUMERATED = 10_000  # combinations, legal or not, which take under a second to rank
 _ROOMY_SIZE = 256  # from this M and N on, every tile is among the choices
 
 
@@ -47,6 +49,17 @@ class Space:
         for family in self.families.values():
             seeds = family.seeds(self.gemm, self.gpu)
             yield from self._constrained(seeds) if self.constraint else filter(self.is_legal, seeds)
+
+    def whole(self, seeds: Sequence[Schedule]) -> list[Schedule]:
+        """Every legal schedule, or none if there are too many. Seeds give the values that have no choice."""
+        if sum(math.prod(map(len, knobs.values())) for knobs in self._knobs.values()) > MOST_ENUMERATED:
+            return []
+        combinations = (
+            base.but(**dict(zip(self._knobs[rule], values, strict=True)))
+            for rule, base in {seed.rule: seed for seed in seeds}.items()
+            for values in itertools.product(*self._knobs[rule].values())
+        )
+        return list(filter(self.is_legal, combinations))
 
     def conformed(self, schedule: Schedule) -> Schedule | None:
         """The same with the fixed decisions, if that is legal or a shorter ring makes it so."""

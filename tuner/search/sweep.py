@@ -12,14 +12,13 @@ from tuner.database import Record, Status
 from tuner.jobs import Jobs
 from tuner.plan import Schedule, ceil_div
 from tuner.search.budget import Budget
-from tuner.search.final import hold_final, race_seconds
+from tuner.search.final import BRIEF_RACE_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.probe import Probe, Proposer
 
 FIRST_ANCHOR, ANCHOR_RATIO = 16, 8
 # A probe looks this far past a span's first M. Tiles that fit tighter would double the probes to gain 1%.
 LEAST_GROWTH = 1.04
-RACE_SHARE = 0.25  # of a final's usual time, since a lone entrant needs only its time
 ALIGNED_ROWS = 16
 
 
@@ -88,7 +87,7 @@ class Sweep:
     def _has_winner(self, entry: Probe) -> bool:
         """After its final."""
         ledger = entry.ledger
-        hold_final(ledger, self._jobs, entry.measure(), RACE_SHARE * race_seconds(ledger), self._budget)
+        hold_final(ledger, self._jobs, entry.measure(), BRIEF_RACE_SHARE * race_seconds(ledger), self._budget)
         return ledger.best_record(Status.MEASURED) is not None
 
     def _limit(self, m: int, sizes: range) -> int:

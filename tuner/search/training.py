@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tuner.errors import InputError
-from tuner.search.model import MIN_SAMPLES, CostModel
+from tuner.search.model import MIN_SAMPLES, CostModel, choices_in
 from tuner.search.pools import Pool, trials_by_card
 from tuner.search.shipped import Notes, Trained, features_digest
 
@@ -24,5 +24,6 @@ def train(pools: Sequence[Pool]) -> Trained:
         architectures=sorted({pool.gpu.arch for pool in pools}),
         workloads=len({pool.gemm for pool in pools}),
         pairs=list(map(list, sorted({(pool.gemm.n, pool.gemm.k) for pool in pools}))),
+        choices=list(map(list, sorted(choices_in(each for pool in pools for each in pool.times_us)))),
     )
     return Trained(CostModel([], seed=0).next_trees([pool.samples for pool in pools], TREES, DEPTH), notes)

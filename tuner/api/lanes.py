@@ -1,0 +1,130 @@
+"""Runs a list's shapes side by side, one on each card."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Generic, NamedTuple, NoReturn, TypeVar
+
+from tuner.database import Database
+from tuner.database.tables import Tables
+from tuner.errors import DatabaseError
+from tuner.jobs import Fleet, Jobs
+from tuner.search.budget import Budget
+
+_POLL_S = 0.05
+_Item = TypeVar("_Item")
+
+Crew = Jobs | Fleet
+
+
+class Lane(NamedTuple):
+    database: Database
+    jobs: Jobs
+
+
+def lanes_of(crew: Crew) -> int:
+    return crew.lanes if isinstance(crew, Fleet) else 1
+
+
+def spread(
+    items: Iterable[_Item],
+    work: Callable[[Iterator[_Item], Lane], None],
+    database: Database,
+    crew: Crew,
+    budget: Budget,
+) -> None:
+    """Each lane's `work` draws the items, in their order, until none is left. A lone card's runs here."""
+    if isinstance(crew, Fleet):
+        _Dispatcher(items, work, database, crew).run(budget)
+    else:
+        work(iter(items), Lane(database, crew))
+
+
+class _Dispatcher(Generic[_Item]):
+    def __init__(
+        self,
+        items: Iterable[_Item],
+        work: Callable[[Iterator[_Item], Lane], None],
+        database: Database,
+        fleet: Fleet,
+    ) -> None:
+        self._waiting, self._work, self._database, self._fleet = deque(items), work, database, fleet
+        self._lock, self._ended = threading.Lock(), threading.Event()
+        self._running = self._drawing = 0
+        self._errors: list[BaseException] = []
+        self._abandoned = threading.Event()
+
+    def run(self, budget: Budget) -> None:
+        try:
+            while (self._waiting or self._running) and not self._errors:
+                if self._waiting and (jobs := self._fleet.take()) is not None:
+                    with self._lock:
+                        self._running, self._drawing = self._running + 1, self._drawing + 1
+                    threading.Thread(target=self._serve, args=(jobs,), daemon=True).start()
+                elif not self._running and not budget.run_left_s:  # the rest need no card, only their results
+                    self._drawing = 1
+                    self._work(self._drawn(), Lane(self._database, _NoJobs()))
+                elif self._ended.wait(_POLL_S):
+                    self._ended.clear()
+        finally:
+            self._abandoned.set()
+        if self._errors:
+            raise self._errors[0]
+
+    def _serve(self, jobs: Jobs) -> None:
+        try:
+            try:
+                with _LaneDatabase(self._database.path, self._abandoned) as database:
+                    self._work(self._drawn(), Lane(database, jobs))
+            finally:
+                self._fleet.release(jobs)
+        except BaseException as error:
+            self._errors.append(error)
+        with self._lock:
+            self._running -= 1
+        self._ended.set()
+
+    def _drawn(self) -> Iterator[_Item]:
+        """A lane leaves when the fleet has lost a card."""
+        while True:
+            with self._lock:
+                if self._abandoned.is_set() or not self._waiting or self._drawing > self._fleet.lanes:
+                    self._drawing -= 1
+                    return
+                item = self._waiting.popleft()
+            yield item
+
+
+class _NoJobs:
+    """For shapes that the run no longer reaches."""
+
+    build_slots, card = 0, ""
+
+    def build(self, *_: object) -> NoReturn:
+        raise AssertionError("a job was started after the run's end")
+
+    measure = heat = final = build
+
+
+class _LaneTables(Tables):
+    """Closing a fleet kills the jobs in flight, which an abandoned lane would store as their failures."""
+
+    def __init__(self, path: Path, abandoned: threading.Event) -> None:
+        super().__init__(path, create=False)
+        self._abandoned = abandoned
+
+    @contextmanager
+    def transaction(self) -> Iterator[None]:
+        if self._abandoned.is_set():
+            raise DatabaseError("the run has ended")
+        with super().transaction():
+            yield
+
+
+class _LaneDatabase(Database):
+    """A connection belongs to one thread."""
+
+    def __init__(self, path: Path, abandoned: threading.Event) -> None:
+        self.path, self.tables = path, _LaneTables(path, abandoned)

@@ -1,0 +1,105 @@
+"""Searches of about a second, which give the shapes of a long list their first records."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from random import Random
+from typing import Self
+
+from tuner.database import Record, Status
+from tuner.jobs import Jobs
+from tuner.plan import Schedule
+from tuner.search.budget import Budget
+from tuner.search.descent import LEAST_GAIN
+from tuner.search.evolution import Evolution
+from tuner.search.explore import Explorer, is_over
+from tuner.search.features import features_of
+from tuner.search.final import BRIEF_RACE_SHARE, FINAL_SHARE, hold_final, race_seconds
+from tuner.search.ledger import Ledger
+from tuner.search.model import CostModel
+from tuner.search.probe import Probe
+from tuner.search.safe import SafeKernel
+from tuner.search.shipped import prior_for_searching
+
+BRIEF_TRIALS = 8
+SEARCHES_TO_A_FIT = 12  # of the model
+PROMISING = 1.03  # an offer's estimate over that of the record
+
+
+class Scout:
+    """Ranks and builds for the next shapes, in a thread of its own, while the card measures this one."""
+
+    def __init__(self, jobs: Jobs, seed: int) -> None:
+        self._jobs, self._seed, self._searches = jobs, seed, 0
+        self._thread = ThreadPoolExecutor(1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def start(self, ledger: Ledger, trials: int, nearby: Sequence[Schedule]) -> Future[Explorer]:
+        if self._searches % SEARCHES_TO_A_FIT == 0:
+            self._model = CostModel(ledger.history(), self._seed, prior_for_searching(ledger.gpu))
+        self._searches += 1
+        model, earlier = self._model.copy(), ledger.earlier_winners()
+
+        def explorer() -> Explorer:
+            random = Random(f"{self._seed} {ledger.gemm.key}")
+            evolution = Evolution(ledger.space, model, random, tries_every_family=False)
+            return Explorer(ledger, self._jobs, trials, evolution, earlier, nearby)
+
+        return self._thread.submit(explorer)
+
+
+class BriefSearch:
+    """Starts at once, unless a current record stands."""
+
+    def __init__(
+        self, ledger: Ledger, jobs: Jobs, scout: Scout, trials: int, nearby: Callable[[], Sequence[Schedule]]
+    ) -> None:
+        self._ledger, self._jobs, self._safe = ledger, jobs, SafeKernel(ledger, jobs)
+        record, trials = ledger.best_record(Status.MEASURED), min(trials, BRIEF_TRIALS)
+        self._stands = record is not None and ledger.stands(record)
+        self._explorer = (
+            None if self._stands or is_over(ledger, trials) else scout.start(ledger, trials, nearby())
+        )
+
+    def finish(self, budget: Budget, progressed: Callable[[], None]) -> Record | None:
+        ledger, kernels = self._ledger, {}
+        if not budget.run_left_s:
+            return ledger.best_record(Status.MEASURED)
+        race_s = min(BRIEF_RACE_SHARE * race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
+        if self._explorer is not None:
+            explorer = self._explorer.result()
+            explorer.run(lambda: budget.is_spent(race_s, may_borrow=not ledger.times_us()), progressed)
+            kernels = explorer.kernels
+        if ledger.measured > BRIEF_TRIALS and not self._stands:  # a whole search was cut off before its final
+            race_s = min(race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
+        if not self._stands:
+            hold_final(ledger, self._jobs, kernels, race_s, budget, brief=ledger.measured <= BRIEF_TRIALS)
+        record = ledger.best_record(Status.MEASURED)
+        if record is not None and not budget.interrupted:
+            self._safe.keep()
+        return record
+
+
+class Offer:
+    """Tries the winner of another M, if the estimate gives it a chance. Its build starts at once."""
+
+    def __init__(self, ledger: Ledger, jobs: Jobs, schedule: Schedule, trials: int) -> None:
+        self._ledger, self._jobs = ledger, jobs
+        record, fitted = ledger.best_record(Status.MEASURED), ledger.space.conformed(schedule)
+        offered = []
+        if record is not None and fitted is not None and ledger.measured < trials:
+            own, other = (features_of(ledger.gemm, each, ledger.gpu) for each in (record.schedule, fitted))
+            offered = [fitted] if other.estimate_us <= PROMISING * own.estimate_us else []
+        self._probe = Probe(ledger, jobs, offered)
+
+    def finish(self, budget: Budget) -> Record | None:
+        ledger = self._ledger
+        to_beat_us = (1 - LEAST_GAIN) * min(ledger.times_us().values(), default=0.0)
+        built = self._probe.measure() if budget.run_left_s else {}
+        if any(time_us < to_beat_us for time_us in ledger.times_us().values()):
+            hold_final(ledger, self._jobs, built, BRIEF_RACE_SHARE * race_seconds(ledger), budget, brief=True)
+        return ledger.best_record(Status.MEASURED)
