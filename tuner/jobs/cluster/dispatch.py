@@ -23,7 +23,9 @@ from tuner.workload import Gemm
 
 MAX_BUILDER_LANES = 8  # one process searches for them all
 MAX_LOSSES = 3  # a job that has seen so many workers die is taken for the cause
-_CARD_DEPTH = 2  # the next measurement is already on the worker, which hides the round trip
+CARD_DEPTH = 4  # the next measurements are already on the worker, since a round trip can take longer than one
+
+_SPARE_BUILDS = 0.25  # for each thread, likewise
 
 
 class Lane:
@@ -152,7 +154,7 @@ class Dispatcher:
     def _offer_to_card(self, job: Job) -> bool:
         """Whether it has left the queue."""
         member = self._cards.get(job.lane.home)
-        if member is None or member.measuring >= _CARD_DEPTH:
+        if member is None or member.measuring >= CARD_DEPTH:
             return False
         if job.claim():
             member.measuring += 1
@@ -160,7 +162,7 @@ class Dispatcher:
         return True
 
     def _idlest_builder(self) -> Member | None:
-        free = [member for member, slots in self._builders.items() if member.building < slots]
+        free = [member for member, slots in self._builders.items() if member.building < _room(member, slots)]
         return min(free, key=lambda member: member.building / member.threads, default=None)
 
     def _send(self, job: Job, member: Member) -> None:
@@ -195,3 +197,8 @@ class Dispatcher:
         else:
             cause = f"{job.losses} workers were lost in turn during one `{job.method}` job, which is given up"
             job.future.set_exception(WorkerDiedError(cause))
+
+
+def _room(member: Member, slots: int) -> int:
+    """On a GPU worker, a spare build would take the thread that is kept for measuring."""
+    return slots if member.gpus else slots + math.ceil(_SPARE_BUILDS * slots)

@@ -60,9 +60,10 @@ class Link:
     async def workers(self) -> dict[str, dict[str, Any]]:
         """What the scheduler knows of each, by address. Raises ClusterError if it has gone."""
         asking = asyncio.ensure_future(self._client.scheduler.identity(n_workers=-1))
-        # Ticks are counted, because a clock would also count the time that this process was suspended.
-        for _ in range(round(SILENCE_S / _TICK_S)):
+        waited_s = 0.0  # not from a clock, which would also count the time that this process was suspended
+        while waited_s < SILENCE_S:
             await asyncio.wait([asking], timeout=_TICK_S)
+            waited_s += _TICK_S
             if self._client.scheduler_comm is not self._stream or (asking.done() and asking.exception()):
                 raise ClusterError(f"the scheduler at {self.address} has gone away. {RESUMES}")
             if asking.done():
@@ -112,7 +113,9 @@ class Link:
     def _unreachable(self, error: BaseException) -> str:
         while error.__cause__ is not None and not isinstance(error, TimeoutError):
             error = error.__cause__
-        cause = "no answer" if isinstance(error, TimeoutError) else str(error).rpartition(">: ")[2]
+        # Dask tries until its time is up, so a refusal may show as either.
+        is_silent = isinstance(error, TimeoutError) or "ConnectionRefusedError" in str(error)
+        cause = "no answer" if is_silent else str(error).rpartition(">: ")[2]
         text = f"cannot connect to a Dask scheduler at {self.address}: {cause or type(error).__name__}"
         if self.address.startswith("tls://"):
             text += ". The certificates come from distributed.comm.tls in Dask's configuration"

@@ -1,0 +1,142 @@
+"""Tunes a list locally and through Dask on loopback, each with a cold cache, and compares the two.
+
+    python -m tests.benchmarks.through_dask classic
+    python -m tests.benchmarks.through_dask --overhead  # needs no card
+
+The cluster has one GPU worker, and build workers that share as many threads as the local run has processes.
+Wall times are those of the whole command, and leave out starting the cluster. `--fake` tries the script
+without a card: it compiles for real, and every time that it prints for a kernel or a card is made up.
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from contextlib import closing
+from pathlib import Path
+
+from distributed import Client, get_task_stream
+
+from tests.cluster import fakes
+from tests.cluster.driving import GEMM, lane_of, new_uuid
+from tests.cluster.rig import ROOT, Rig
+from tuner.database import Database, Failure, Status, best_records
+from tuner.errors import TunerError
+from tuner.jobs.builders import Builders, slots_for
+from tuner.jobs.card import Card
+from tuner.jobs.cluster import Cluster
+from tuner.plan import Schedule
+from tuner.runtime import devices
+
+BUILD_WORKERS = 2
+RACE_S = 2.0
+ROUND_TRIPS = 200
+
+
+def wall_s(arguments, folder, fake, *options):
+    prelude = f"from tests.cluster.fakes import install; install(**{fake!r}); " if fake else ""
+    command = [sys.executable, "-c", prelude + "from tuner.cli import tune_gemm; tune_gemm()"]
+    command += [*arguments.lists, "--db", folder / "records.db", *options]
+    command += ["--trials", arguments.trials] if arguments.trials else []
+    folder.mkdir()
+    environment = os.environ | {"TUNER_CACHE": str(folder), "PYTHONPATH": str(ROOT)}
+    started = time.perf_counter()
+    if subprocess.run(command, env=environment, stdout=sys.stderr).returncode:
+        sys.exit("error: tune-gemm failed")
+    return time.perf_counter() - started
+
+
+def through_dask(arguments, folder, fake):
+    """The wall time, and the seconds that each task took on its worker, by kind."""
+    slots, seconds = slots_for(1), defaultdict(list)
+    with Rig(folder / "rig", TUNER_CACHE=str(folder / "rig")) as rig:
+        for index in range(min(BUILD_WORKERS, slots)):
+            rig.worker(f"builder-{index}", threads=len(range(index, slots, BUILD_WORKERS)), nanny=True)
+        rig.worker("card", gpu=True, nanny=True, fake=fake)
+        with Client(rig.ready().address) as client, get_task_stream(client) as stream:
+            took_s = wall_s(arguments, folder / "dask", None, "--cluster", rig.address)
+    for task in stream.data:
+        spans = [span for span in task["startstops"] if span["action"] == "compute"]
+        seconds[task["key"].split("-")[1]] += [span["stop"] - span["start"] for span in spans]
+    return took_s, seconds
+
+
+def winners(path):
+    with Database(path) as database:
+        return {r.gemm: r.kernel for r in best_records(database.records()) if r.status is Status.MEASURED}
+
+
+def race(folder, gpu):
+    local, remote = winners(folder / "local/records.db"), winners(folder / "dask/records.db")
+    if not local or local.keys() != remote.keys():
+        sys.exit("error: the two runs did not measure the same shapes")
+    ratios = []
+    with closing(Card(gpu, 0, print)) as card:
+        for gemm in local:
+            times = card.final(gemm, [local[gemm], remote[gemm]], RACE_S).result()
+            if any(isinstance(each, Failure) for each in times):
+                sys.exit(f"error: {gemm}: {times}")
+            ratios.append(times[1] / times[0])
+            print(f"{gemm}: local {times[0]:.2f} µs, Dask {times[1]:.2f} µs")
+    print(
+        f"winners' time, Dask over local: {statistics.geometric_mean(ratios):.3f} (worst {max(ratios):.3f})"
+    )
+
+
+def compare(arguments, folder):
+    fake = {"uuid": new_uuid(), "compiles": True, "measure_s": 0.02} if arguments.fake else None
+    if fake:
+        fakes.install(**fake)
+    gpu = devices.gpu_at(0)
+    local_s = wall_s(arguments, folder / "local", fake)
+    dask_s, seconds = through_dask(arguments, folder, fake)
+    print(f"{'a made-up card' if fake else gpu.name}, {slots_for(1)} build processes")
+    print(f"wall time: local {local_s:.1f} s, Dask {dask_s:.1f} s, ratio {dask_s / local_s:.2f}")
+    race(folder, gpu)
+    build_s, measure_s = statistics.fmean(seconds["build"]), statistics.fmean(seconds["measure"])
+    card_s = sum(sum(seconds[kind]) for kind in ("measure", "heat", "final"))
+    print(f"mean build {build_s:.3f} s, mean measurement {measure_s:.3f} s")
+    print(f"build cores that keep one GPU busy: {build_s / measure_s:.1f} while it searches, ", end="")
+    print(f"{sum(seconds['build']) / card_s:.1f} over the run with its finals")
+
+
+def round_trip_ms(jobs):
+    times, schedule = [], Schedule.of("mma", {})
+    for _ in range(ROUND_TRIPS):
+        started = time.perf_counter()
+        jobs.build(GEMM, schedule).result()
+        times.append(time.perf_counter() - started)
+    return 1e3 * statistics.median(times)
+
+
+def overhead(folder):
+    fakes.install()
+    with Rig(folder) as rig:
+        rig.worker("builder", fake={})
+        with Cluster(rig.ready().address, None, False, print) as cluster:
+            dask_ms = round_trip_ms(lane_of(cluster))
+    with closing(Builders(cluster.gpu, 1)) as builders:
+        local_ms = round_trip_ms(builders)
+    print(f"a build that does nothing, median: local {local_ms:.1f} ms, Dask {dask_ms:.1f} ms")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("lists", nargs="*", default=["classic"])
+    parser.add_argument("--trials")
+    parser.add_argument("--fake", action="store_true")
+    parser.add_argument("--overhead", action="store_true", help="time Dask's round trip for one job")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            overhead(Path(folder)) if arguments.overhead else compare(arguments, Path(folder))
+        except TunerError as error:
+            sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,133 @@
+"""Workers that go and come, and a scheduler that goes."""
+
+import subprocess
+import sys
+from concurrent.futures import wait
+
+import pytest
+
+from tests.cluster.driving import GEMM, WAIT_S, lane_of, new_uuid, stored, times_measured
+from tests.cluster.fakes import order
+from tests.cluster.rig import Rig, is_over, until
+from tuner.database import Outcome
+from tuner.errors import ClusterError
+from tuner.jobs.cluster import Cluster, dispatch, link, roster
+from tuner.measure.worker import WorkerDiedError
+from tuner.plan import Schedule
+
+SHAPES = [f"{m}x256x256" for m in (128, 256, 384, 512)]
+TRIALS = 8
+
+
+@pytest.fixture
+def rig(tmp_path):
+    with Rig(tmp_path / "rig") as rig:
+        yield rig
+
+
+def add_cards(rig, *names, **fake):
+    uuids = {name: new_uuid() for name in names}
+    for name, uuid in uuids.items():
+        rig.worker(name, gpu=True, threads=2, fake={"uuid": uuid, **fake})
+    rig.ready()
+    return uuids
+
+
+def test_a_lane_outlives_its_cards_until_none_comes(rig, tmp_path, monkeypatch):
+    uuids, notes, slow = add_cards(rig, "a", "b"), [], order("wait-for", tmp_path / "go")
+    with Cluster(rig.address, None, True, notes.append) as cluster:
+        lanes = lane_of(cluster), lane_of(cluster)
+        assert lanes[0].build(GEMM, Schedule.of("mma", {})).result(WAIT_S).cubin
+        futures = [lane.measure(GEMM, slow) for lane in lanes]
+        until(lambda: len(times_measured(rig, slow)) == 2)
+        orphans = rig.children("a")
+        rig.kill("a")
+        (tmp_path / "go").touch()
+        assert all(future.result(WAIT_S) > 0 for future in futures)
+        assert [lane.card for lane in lanes] == [uuids["b"]] * 2
+        assert (cluster.lanes, cluster.take(), times_measured(rig, slow)) == (1, None, {"a": 1, "b": 2})
+        until(lambda: all(map(is_over, orphans)))
+
+        # Ended politely in the middle of a job, it must not blame the candidate.
+        slow = order("wait-for", tmp_path / "again")
+        waiting = lanes[0].measure(GEMM, slow)
+        until(lambda: times_measured(rig, slow))
+        for process in (*rig.children("b"), rig.processes["b"]):
+            process.terminate()
+        rig.processes["b"].wait(WAIT_S)
+        (tmp_path / "again").touch()
+        uuids |= add_cards(rig, "joiner")
+        assert waiting.result(WAIT_S) > 0 and lanes[0].card == uuids["joiner"]
+
+        monkeypatch.setattr(roster, "PATIENCE_S", 1)
+        monkeypatch.setattr(roster, "SILENCE_S", 1)
+        rig.processes["joiner"].suspend()
+        with pytest.raises(ClusterError, match=r"no usable GPU worker.*same command resumes"):
+            lanes[0].measure(GEMM, slow).result(WAIT_S)
+        with pytest.raises(ClusterError, match="no usable GPU worker"):
+            cluster.take()
+    assert notes.count("the cluster has only GPU workers, so they compile too") == 1
+    assert [note.split()[1] for note in notes if "is lost" in note] == ["a", "b", "joiner"]
+
+
+def test_a_job_that_kills_its_workers_is_given_up(rig):
+    add_cards(rig, *"abcd")
+    with Cluster(rig.address, None, True, print) as cluster:
+        lane, killer = lane_of(cluster), order("kill-worker")
+        with pytest.raises(WorkerDiedError, match="3 workers were lost"):
+            lane.measure(GEMM, killer).result(WAIT_S)
+        assert lane.measure(GEMM, order("sound")).result(WAIT_S) > 0
+    assert list(times_measured(rig, killer).values()) == [1] * dispatch.MAX_LOSSES
+
+
+def test_a_frozen_scheduler_fails_every_job_and_unusable_cards_are_refused(rig, monkeypatch, capfd):
+    rig.worker("builder", fake={})
+    add_cards(rig, "old", toolchain="tvm 0.1")
+    with (
+        pytest.raises(ClusterError, match=r"no GPU worker .* can be used.*worker old.*tvm 0\.1"),
+        Cluster(rig.address, None, True, print),
+    ):
+        pass
+    with Cluster(rig.address, None, False, print) as cluster:
+        lane = lane_of(cluster)
+        monkeypatch.setattr(link, "SILENCE_S", 1)
+        rig.processes["scheduler"].suspend()
+        futures = [lane.build(GEMM, Schedule.of("mma", {})) for _ in range(3)]
+        assert not wait(futures, WAIT_S).not_done
+        futures.append(lane.build(GEMM, Schedule.of("mma", {})))
+        for call in (cluster.take, *(future.result for future in futures)):
+            with pytest.raises(ClusterError, match=r"silent.*same command resumes"):
+                call()
+    assert capfd.readouterr().err == ""
+
+
+def tune_gemm(rig, path):
+    options = "--db", path, "--trials", str(TRIALS), "--rules", "mma", "--cluster", rig.address
+    command = [sys.executable, "-c", "from tuner.cli import tune_gemm; tune_gemm()", *SHAPES, *options]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def test_a_run_that_loses_its_scheduler_is_resumed_and_survives_a_lost_card(rig, tmp_path):
+    path = tmp_path / "records.db"
+    add_cards(rig, "card", measure_s=0.05)
+    with tune_gemm(rig, path) as client:
+        until(lambda: times_measured(rig).get("card", 0) > TRIALS + 2 or client.poll() is not None)
+        orphans = rig.children("card")
+        rig.kill("scheduler")
+        output = client.communicate(timeout=WAIT_S)[0]
+    assert client.returncode > 0 and "same command resumes" in " ".join(output.split()), output
+    assert "Traceback" not in output and "distributed" not in output, output
+    until(lambda: all(map(is_over, orphans)))
+    earlier, (first, *_) = stored(path)
+
+    with Rig(tmp_path / "second") as second:
+        add_cards(second, "lost", "kept", measure_s=0.05)
+        with tune_gemm(second, path) as client:
+            until(lambda: times_measured(second).get("lost", 0) > 1 or client.poll() is not None)
+            second.kill("lost")
+            output = client.communicate(timeout=WAIT_S)[0]
+    assert client.returncode == 0 and "is lost" in output, output
+    trials, records = stored(path)
+    assert len(records) == len(SHAPES) and first in records and set(earlier) < set(trials)
+    assert len({(each.gemm, each.schedule) for each in trials}) == len(trials) == TRIALS * len(SHAPES)
+    assert {each.outcome for each in trials} == {Outcome.TIMED}
