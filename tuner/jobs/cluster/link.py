@@ -114,7 +114,7 @@ class Link:
         while error.__cause__ is not None and not isinstance(error, TimeoutError):
             error = error.__cause__
         # Dask tries until its time is up, so a refusal may show as either.
-        is_silent = isinstance(error, TimeoutError) or "ConnectionRefusedError" in str(error)
+        is_silent = isinstance(error, TimeoutError | ConnectionRefusedError)
         cause = "no answer" if is_silent else str(error).rpartition(">: ")[2]
         text = f"cannot connect to a Dask scheduler at {self.address}: {cause or type(error).__name__}"
         if self.address.startswith("tls://"):
