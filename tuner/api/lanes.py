@@ -25,7 +25,7 @@ class Lane(NamedTuple):
 
 
 def lanes_of(crew: Crew) -> int:
-    return crew.lanes if isinstance(crew, Fleet) else 1
+    return max(crew.lanes, 1) if isinstance(crew, Fleet) else 1
 
 
 def spread(
@@ -90,7 +90,7 @@ class _Dispatcher(Generic[_Item]):
         """A lane leaves when the fleet has lost a card."""
         while True:
             with self._lock:
-                if self._abandoned.is_set() or not self._waiting or self._drawing > self._fleet.lanes:
+                if self._abandoned.is_set() or not self._waiting or self._drawing > lanes_of(self._fleet):
                     self._drawing -= 1
                     return
                 item = self._waiting.popleft()
