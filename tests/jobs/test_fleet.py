@@ -71,3 +71,20 @@ def test_with_no_card_the_lanes_only_build(monkeypatch):
             with pytest.raises(CudaError, match="no GPU"):
                 lane.measure(GEMM, 5.0)
             assert lane.card == ""
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_a_run_that_measures_starts_its_cards_process_with_its_first_build(monkeypatch, eager):
+    starts = []
+
+    def failing_start(_):
+        starts.append(1)
+        raise CudaError("planted")
+
+    monkeypatch.setattr("tuner.jobs.builders.Builders.build", lambda *_: None)
+    monkeypatch.setattr("tuner.measure.worker.Worker.start", failing_start)
+    with LocalJobs(H100, 2, eager=eager) as jobs:
+        for _ in range(2):
+            jobs.build(GEMM, None)
+        assert jobs.measure(GEMM, "ten_and_ordinal").result() == 12.0
+    assert len(starts) == eager

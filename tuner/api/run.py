@@ -66,6 +66,9 @@ class Listener:
     def noted(self, text: str) -> None:
         """Something in the database was damaged."""
 
+    def warned(self, text: str) -> None:
+        """Something is amiss with a card or a worker."""
+
 
 class Run:
     def __init__(self, machine: Machine, settings: Settings, listener: Listener) -> None:

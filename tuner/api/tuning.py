@@ -1,20 +1,23 @@
 """`tuner.tune`."""
 
+import logging
 import os
 from collections.abc import Iterable, Mapping
 
+from tuner.api.crews import crewed_run
 from tuner.api.defaults import DEFAULT_TRIALS
-from tuner.api.machine import find_machine
+from tuner.api.lanes import Crew
 from tuner.api.ranges import anchored, tune_ranges
 from tuner.api.result import Result
 from tuner.api.run import Listener, Run, Settings
 from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
-from tuner.jobs import LocalJobs
 from tuner.rules.families import families_named
 from tuner.search.constraint import Constraint
 from tuner.shapes import m_ranges
 from tuner.workload import Gemm
+
+_LOG = logging.getLogger("tuner")
 
 
 def tune(
@@ -28,6 +31,8 @@ def tune(
     seed: int = 0,
     m: str | int | Iterable[int] | None = None,
     fix: Mapping[str, int] | Iterable[str] | str | None = None,
+    devices: str | int | Iterable[int] | None = None,
+    cluster: str | None = None,
 ) -> list[Result]:
     """Tunes each workload, stores the winners in `db`, and returns a result for each, in order.
 
@@ -39,24 +44,32 @@ def tune(
 
     `fix`, such as `{"stages": 4}`, holds decisions at those values. A result is then the best schedule that
     has them, and its `reason` says so if another record goes on being served.
+
+    `devices`, such as `[0, 1]` or `"all"`, names this machine's cards to use. `cluster` is the address of a
+    Dask scheduler. Warnings about cards and workers go to the logger `tuner`.
     """
     workloads = list(gemms) if isinstance(gemms, Iterable) else [gemms]
     if strangers := [item for item in workloads if not isinstance(item, Gemm)]:
         raise InputError(f"tune takes a list of tuner.Gemm, and got {strangers[0]!r}")
     ranges = None if m is None else m_ranges(m)
     settings = Settings(families_named(rules), trials, budget, seed, Constraint.of(fix))
-    run = Run(find_machine(target), settings, Listener())
-    results = tune_here(run, workloads, db, ranges)
+    with crewed_run(settings, _Warner(), target, devices, cluster) as (run, crew):
+        results = tune_with(run, crew, workloads, db, ranges)
     if run.budget.interrupted:
         raise KeyboardInterrupt
     return results
 
 
-def tune_here(
-    run: Run, gemms: list[Gemm], db: str | os.PathLike[str], ranges: list[range] | None = None
+def tune_with(
+    run: Run, crew: Crew, gemms: list[Gemm], db: str | os.PathLike[str], ranges: list[range] | None = None
 ) -> list[Result]:
     run.check_constraint(gemms if ranges is None else anchored(gemms, ranges))
-    with Database(db, create=True) as database, LocalJobs(run.machine.gpu) as jobs:
+    with Database(db, create=True) as database:
         if ranges is not None:
-            return tune_ranges(run, gemms, ranges, database, jobs)
-        return run.tune(gemms, database, jobs)
+            return tune_ranges(run, gemms, ranges, database, crew)
+        return run.tune(gemms, database, crew)
+
+
+class _Warner(Listener):
+    def warned(self, text: str) -> None:
+        _LOG.warning("%s", text)

@@ -79,6 +79,9 @@ class ProgressBar(Listener):
     def noted(self, text: str) -> None:
         self._bar.console.print(text)
 
+    def warned(self, text: str) -> None:
+        self.noted(text)
+
     def _print(self, what: str, result: Result) -> None:
         seconds, self._started = time.monotonic() - self._started, time.monotonic()
         outcome = result.status if result.time_us is None else f"{result.time_us:.2f} µs"

@@ -42,6 +42,12 @@ def tune(
         list[str] | None,
         typer.Option(metavar="NAME=VALUE", help="Hold a decision at a value, as in stages=4. Repeatable."),
     ] = None,
+    devices: Annotated[
+        str | None, typer.Option(metavar="0,1|all", help="This machine's GPUs to use. Default: the first.")
+    ] = None,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="A Dask scheduler whose workers build and measure.")
+    ] = None,
     *,
     columns: dict[str, Any],
     reading: Options,
@@ -51,22 +57,24 @@ def tune(
     listed = read_sources(sources or [], columns, reading, m)
     gemms = listed.gemms
     # XGBoost and the CUDA bindings take a second to import, which no other command needs.
-    from tuner.api.machine import find_machine
-    from tuner.api.run import Run, Settings
-    from tuner.api.tuning import tune_here
+    from tuner.api.crews import crewed_run
+    from tuner.api.lanes import lanes_of
+    from tuner.api.run import Settings
+    from tuner.api.tuning import tune_with
     from tuner.cli.progress import ProgressBar
 
-    machine, bar = find_machine(target), ProgressBar(trials)
-    run = Run(machine, Settings(families_named(rules), trials, budget, seed, constraint), bar)
-    if run.measures:
-        output.note(f"Measuring on {machine.gpu.name}.")
-    else:
-        output.note(
-            f"Not measuring: {machine.absence or '--trials is 0'}. Predicting for {machine.gpu.name}."
-        )
-    with bar:
-        results = tune_here(run, gemms, db, ranges)
-    _print_results(results, machine.gpu, as_json)
+    settings, bar = Settings(families_named(rules), trials, budget, seed, constraint), ProgressBar(trials)
+    with crewed_run(settings, bar, target, devices, cluster) as (run, crew):
+        gpu, cards = run.machine.gpu, lanes_of(crew)
+        if run.measures:
+            output.note(f"Measuring on {f'{cards} × ' * (cards > 1)}{gpu.name}.")
+        else:
+            output.note(
+                f"Not measuring: {run.machine.absence or '--trials is 0'}. Predicting for {gpu.name}."
+            )
+        with bar:
+            results = tune_with(run, crew, gemms, db, ranges)
+    _print_results(results, gpu, as_json)
     _print_summary(results, db)
     if run.budget.interrupted:
         output.note("Interrupted. What was measured is kept, and the same command goes on from there.")

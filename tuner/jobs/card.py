@@ -42,6 +42,10 @@ class Card:
         except CudaError:
             return ""
 
+    def warm(self) -> None:
+        """Starts its process. If that fails, the first job tries again and tells."""
+        self._submit(self._worker.start)
+
     def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
         return self._submit(self._referee.measure, gemm, kernel)
 

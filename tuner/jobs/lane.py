@@ -14,11 +14,15 @@ from tuner.workload import Gemm
 class Lane:
     """It closes neither, since others may share the builders. Without a card it only builds."""
 
-    def __init__(self, builders: Builders, card: Card | None) -> None:
-        self._builders, self._card = builders, card
+    def __init__(self, builders: Builders, card: Card | None, eager: bool = True) -> None:
+        """With `eager`, the measuring process starts during the first build, and not after it."""
+        self._builders, self._card, self._cold = builders, card, card if eager else None
         self.build_slots, self.card = builders.slots, ""
 
     def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]:
+        if (card := self._cold) is not None:
+            self._cold = None
+            card.warm()
         return self._builders.build(gemm, schedule)
 
     def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:

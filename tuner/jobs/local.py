@@ -17,10 +17,12 @@ MAX_CARDLESS_LANES = 8  # their searches share one interpreter
 class LocalJobs(Lane):
     """For one card. Processes start when they are first needed, and end with the `with` block."""
 
-    def __init__(self, gpu: Gpu, device: int = 0, note: Callable[[str], None] | None = None) -> None:
+    def __init__(
+        self, gpu: Gpu, device: int = 0, note: Callable[[str], None] | None = None, eager: bool = False
+    ) -> None:
         self._owner = ExitStack()
         builders = self._owner.enter_context(closing(Builders(gpu)))
-        super().__init__(builders, self._owner.enter_context(closing(Card(gpu, device, note))))
+        super().__init__(builders, self._owner.enter_context(closing(Card(gpu, device, note))), eager)
 
     def __enter__(self) -> Self:
         return self

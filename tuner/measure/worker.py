@@ -51,6 +51,11 @@ class Worker:
             self.replace()
             raise
 
+    def start(self) -> None:
+        """Ahead of the first call."""
+        if self._child is None:
+            self._start()
+
     def replace(self) -> None:
         """Ends the process. The next call starts another."""
         child, self._child = self._child, None

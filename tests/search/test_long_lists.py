@@ -1,0 +1,140 @@
+"""Lists that are long, or short of time, on a fake stopwatch."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+
+from tests.support.fake_jobs import FakeJobs, make_run, tune
+from tuner.api.ranges import tune_ranges
+from tuner.database import Database, Failure, Outcome, best_records
+from tuner.hardware import H100
+from tuner.search import agenda
+from tuner.search.agenda import Agenda, Standing
+from tuner.search.brief import BRIEF_TRIALS
+from tuner.search.budget import Budget
+from tuner.workload import Gemm
+
+TRIALS = 24
+CROWDS = [Gemm(m, n, 256, count=1 + 99 * (m == 40)) for n in (256, 384) for m in range(8, 65, 8)]
+LONER = Gemm(48, 128, 128)
+
+
+@pytest.fixture
+def db(tmp_path, monkeypatch):
+    for module in ("tuner.search.agenda", "tuner.api.passes"):
+        monkeypatch.setattr(f"{module}.LONG_LIST", 8)
+    return tmp_path / "records.db"
+
+
+class Diary(FakeJobs):
+    def __init__(self, **hooks):
+        super().__init__(**hooks)
+        self.events = []
+
+    def measure(self, gemm, kernel):
+        self.events.append(("trial", gemm))
+        return super().measure(gemm, kernel)
+
+    def final(self, gemm, kernels, seconds):
+        self.events += [("final", gemm)] * bool(seconds)
+        return super().final(gemm, kernels, seconds)
+
+    def trials(self):
+        return Counter(gemm for kind, gemm in self.events if kind == "trial")
+
+
+def test_every_shape_has_a_record_first_and_a_crowd_shares_one_whole_search(db):
+    gemms = [*CROWDS, LONER]
+    results = tune(db, gemms, jobs := Diary(), trials=TRIALS)
+    assert [(each.gemm, each.status) for each in results] == [(gemm, "measured") for gemm in gemms]
+    whole = {gemm for gemm, count in jobs.trials().items() if count > BRIEF_TRIALS + 1}
+    assert whole == {Gemm(40, 256, 256), Gemm(40, 384, 256), LONER}
+    assert {jobs.trials()[gemm] for gemm in whole} == {TRIALS}
+    finals = [gemm for kind, gemm in jobs.events if kind == "final"]
+    assert set(finals[: len(gemms)]) == set(gemms)
+    assert {gemm.n for gemm in finals[:3]} == {128, 256, 384}
+    with Database(db) as database:
+        served = [(each.gemm, each.schedule, each.card) for each in best_records(database.records())]
+        assert served == [(each.gemm, each.schedule, jobs.card) for each in results]
+        assert len(database.safe_records()) == 3
+    assert tune(db, gemms, again := Diary(), trials=TRIALS) == results
+    assert again.events == []
+
+
+def test_a_whole_searchs_winner_is_offered_to_the_sizes_around_it(db):
+    leader, jobs = Gemm(40, 256, 256), Diary()
+    late = []  # what only the whole search finds is far faster, at every M
+
+    def time_us(schedule):
+        if jobs.events[-1] == ("trial", leader) and jobs.trials()[leader] == TRIALS:
+            late.append(schedule)
+        return 1.0 if schedule in late else None
+
+    jobs.on_measure = jobs.on_final = time_us
+    results = tune(db, [*CROWDS[:8], LONER], jobs, trials=TRIALS)
+    takers = {each.gemm.m for each in results if each.time_us == 1.0}
+    assert {40} < takers <= set(range(24, 65))
+
+
+def test_a_short_list_or_a_budget_to_spare_gives_every_shape_a_whole_search(db, tmp_path):
+    tune(tmp_path / "short.db", CROWDS[:7], jobs := Diary(), trials=12)
+    assert set(jobs.trials().values()) == {12}
+    assert len([kind for kind, _ in jobs.events if kind == "final"]) == 7
+    tune(db, CROWDS[:9], jobs := Diary(), trials=12, budget_s=float("inf"))
+    assert list(jobs.trials().values()) == [12] * 9
+
+
+def test_a_budget_that_reaches_few_shapes_goes_to_the_heaviest_of_each_group(db):
+    jobs, run = Diary(), make_run(trials=TRIALS)
+    run.budget = Budget(2, clock=lambda: sum(kind == "final" for kind, _ in jobs.events))
+    results = tune(db, CROWDS, jobs, run)
+    assert [each.gemm.m for each in results if each.status == "measured"] == [40, 40]
+    assert all("budget" in each.reason for each in results if each.status != "measured")
+
+
+def test_an_interrupted_whole_search_keeps_the_lead_of_its_crowd(db):
+    gemms, jobs, run = [replace(each, count=1) for each in CROWDS[:9]], Diary(), make_run(trials=40)
+    jobs.on_measure = lambda _: run.budget.interrupt() if max(jobs.trials().values()) == 20 else None
+    assert {each.status for each in tune(db, gemms, jobs, run)} == {"measured"}
+    tune(db, gemms, rest := Diary(), trials=40)
+    total = jobs.trials() + rest.trials()
+    assert sorted(gemm.n for gemm, count in total.items() if count > BRIEF_TRIALS + 1) == [256, 384]
+
+
+def test_a_shape_whose_first_candidates_all_fail_gets_a_whole_search(db):
+    unlucky, jobs = CROWDS[0], Diary()
+    wrong = Failure(Outcome.WRONG_RESULT, "planted")
+    jobs.on_measure = lambda _: (
+        wrong if jobs.events[-1][1] == unlucky and jobs.trials()[unlucky] <= 8 else None
+    )
+    results = tune(db, CROWDS[:9], jobs, trials=12)
+    assert (results[0].status, jobs.trials()[unlucky]) == ("measured", 12)
+
+
+def test_unsupported_and_repeated_shapes_keep_their_places(db):
+    gemms = [*CROWDS[:9], Gemm(8, 8, 8, "float64"), replace(CROWDS[0], count=7)]
+    results = tune(db, gemms, jobs := Diary(), trials=2)
+    assert [each.status for each in results] == [*["measured"] * 9, "unsupported", "measured"]
+    assert [each.gemm.count for each in results] == [gemm.count for gemm in gemms]
+    assert results[0].schedule == results[-1].schedule
+    assert set(jobs.trials().values()) == {2}
+
+
+def test_the_anchors_of_a_sweep_get_whole_searches_among_many_sizes(db):
+    ranges = [*(range(m, m + 1) for m in range(1, 10)), range(15, 18)]
+    with Database(db, create=True) as database:
+        tune_ranges(make_run(trials=12), [LONER], ranges, database, jobs := Diary())
+    assert min(jobs.trials()[replace(LONER, m=m)] for m in (16, 17)) >= 12
+    assert sum(jobs.trials()[replace(LONER, m=m)] >= 12 for m in range(1, 10)) <= 1
+
+
+def test_time_is_shared_by_count_times_the_distance_from_the_floor():
+    near, far, often, ended = (Gemm(4096, 4096, 4096 + 8 * i, count=c) for i, c in enumerate((1, 1, 3, 2)))
+    gaps = {near: 10, far: 60, often: 10, ended: 10}
+    standings = {g: Standing(agenda.floor_us(g, H100) + gap, 8, g == ended) for g, gap in gaps.items()}
+    plan = Agenda(standings, H100, thorough=True, singled_out=())
+    assert plan.searches == [far, often, ended, near]
+    shares = [plan.seconds_for(gemm, 1000) for gemm in (far, often, near)]
+    assert shares == pytest.approx([600, 750, 1000])
+    assert plan.seconds_for(far, 1) == agenda.LEAST_SEARCH_S

@@ -1,0 +1,130 @@
+"""Where a search starts, what it tries on the way and when it ends, on a fake stopwatch."""
+
+import itertools
+from dataclasses import replace
+from random import Random
+
+import pytest
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, tune
+from tuner.database import Database
+from tuner.hardware import A100, H100
+from tuner.rules.families import FAMILIES
+from tuner.search import shipped
+from tuner.search.descent import HOPELESS
+from tuner.search.evolution import Evolution
+from tuner.search.features import features_of
+from tuner.search.model import CostModel, Sample, choices_in
+from tuner.search.nearby import Winners
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+GEMM = Gemm(512, 512, 512)
+SPACE = Space(GEMM, H100, list(FAMILIES.values()))
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "records.db"
+
+
+def estimate_us(schedule):
+    return features_of(GEMM, schedule, H100).estimate_us
+
+
+def test_a_search_without_gains_ends_after_its_leaders_neighbours_and_stays_ended(db):
+    tune(db, [GEMM], jobs := FakeJobs(on_measure=lambda _: 10.0), trials=128)
+    leader = jobs.measured[0]
+    hopeful = {
+        each for each in SPACE.neighbours(leader) if estimate_us(each) <= HOPELESS * estimate_us(leader)
+    }
+    assert len(hopeful) > 8
+    assert hopeful <= set(jobs.measured)
+    assert 48 < len(jobs.measured) < 90
+    tune(db, [GEMM], again := FakeJobs(on_measure=lambda _: 10.0), trials=128)
+    assert (again.measured, again.finals) == ([], [])
+    tune(db, [GEMM], longer := FakeJobs(on_measure=lambda _: 10.0), trials=256)
+    assert len(jobs.measured) + len(longer.measured) > 96
+
+
+def test_a_search_that_goes_on_gaining_uses_every_trial_and_ends_with_neighbours(db):
+    jobs = FakeJobs(on_measure=lambda _: 10.0 * 0.99 ** min(len(jobs.measured), 60))
+    tune(db, [GEMM], jobs, trials=88)
+    assert len(jobs.measured) == 88
+    around = set(SPACE.neighbours(jobs.measured[59]))
+    assert around >= set(jobs.measured[-4:])
+
+
+def test_a_search_starts_with_the_winner_of_a_near_shape_but_not_of_a_far_one(tmp_path):
+    def is_tried(name, other):
+        jobs = FakeJobs(on_measure=lambda _: 1000.0 - len(jobs.measured), on_final=lambda _: 1.0)
+        (result,) = tune(tmp_path / name, [other], jobs, trials=8, rules="mma")
+        tune(tmp_path / name, [GEMM], jobs := FakeJobs(), trials=4)
+        return result.schedule == jobs.measured[0]
+
+    assert is_tried("near", Gemm(640, 512, 512, "bfloat16"))
+    assert not is_tried("far", Gemm(4096, 4096, 512))
+
+
+def test_nearby_winners_come_nearest_first_and_only_where_they_are_legal():
+    first, second, third = itertools.islice(FAMILIES["wgmma"].seeds(GEMM, H100), 3)
+    known = [
+        (replace(GEMM, m=2048), second),
+        (replace(GEMM, m=600), first),
+        (replace(GEMM, m=520), first.but(consumers=9)),
+        (GEMM, third),
+    ]
+    assert Winners(known).near(SPACE) == [first, second]
+    assert Winners(known).near(Space(GEMM, H100, [FAMILIES["mma"]])) == []
+
+
+def test_a_damaged_record_of_another_shape_stops_no_search(db):
+    tune(db, [replace(GEMM, m=640)], FakeJobs(), trials=1)
+    with Database(db) as database:
+        database.tables.run("UPDATE records SET schedule = '{}' WHERE status = 'measured'")
+    assert tune(db, [GEMM], FakeJobs(), trials=1, machine=MACHINE)[0].status == "measured"
+
+
+def test_a_small_space_is_ranked_whole():
+    gemm, mma = Gemm(16, 4096, 4096), FAMILIES["mma"]
+    space, knobs = Space(gemm, A100, [mma]), mma.knobs(gemm, A100)
+    base = next(space.seeds())
+    every = (
+        base.but(**dict(zip(knobs, values, strict=True))) for values in itertools.product(*knobs.values())
+    )
+    legal = list(filter(space.is_legal, every))
+    assert sorted(space.whole([base])) == sorted(legal)
+    model = CostModel([], 0, shipped.prior_for_predicting(A100))
+    ranking = Evolution(space, model, Random(0)).ranking()
+    scores = model.scores([features_of(gemm, each, A100) for each in (ranking[0], *legal)])
+    assert scores[0] == scores.max()
+    assert len({features_of(gemm, each, A100).tile for each in ranking}) > 20
+    assert SPACE.whole(list(SPACE.seeds())) == []
+
+
+def test_a_value_that_the_model_never_saw_gets_a_trial():
+    def picks(unseen):
+        model = CostModel([], 0)
+        model.seen = {
+            (name, knob, value)
+            for name, family in FAMILIES.items()
+            for knob, values in family.knobs(GEMM, H100).items()
+            for value in values
+        } | choices_in(SPACE.seeds())
+        model.seen -= unseen
+        evolution = Evolution(SPACE, model, Random(0))
+        first = evolution.propose(2)
+        evolution.learn({each: made_up_us(GEMM, each) for each in first})
+        return choices_in(evolution.propose(16))
+
+    novelty = ("wgmma", "dependent_launch", 0)  # which the estimate holds to be a loss
+    assert novelty not in picks(set())
+    assert novelty in picks({novelty})
+
+
+def test_the_model_has_seen_its_own_trials_and_the_databases():
+    odd = next(SPACE.seeds()).but(group_m=7)
+    prior, choice = shipped.prior_for_searching(H100), (odd.rule, "group_m", 7)
+    assert ("wgmma", "tile_m", 128) in CostModel([], 0, prior).seen
+    assert choice not in CostModel([], 0, prior).seen
+    assert choice in CostModel([[Sample(features_of(GEMM, odd, H100), 1.0)]], 0, prior).seen
