@@ -84,7 +84,8 @@ class Rig:
     def _start(self, name, *arguments, **environment):
         home = self.folder / name
         home.mkdir()
-        environment |= {"TUNER_CACHE": str(home), "TMPDIR": str(home), "PYTHONPATH": str(ROOT)}
+        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        environment |= {"TUNER_CACHE": str(home), "TMPDIR": str(home), "PYTHONPATH": path}
         with (home / "log").open("w") as log:
             self.processes[name] = psutil.Popen(
                 [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK],

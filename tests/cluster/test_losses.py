@@ -21,7 +21,7 @@ TRIALS = 8
 
 @pytest.fixture
 def rig(tmp_path):
-    with Rig(tmp_path / "rig") as rig:
+    with Rig(tmp_path / "rig", CUDA_VISIBLE_DEVICES="") as rig:
         yield rig
 
 
@@ -82,12 +82,14 @@ def test_a_job_that_kills_its_workers_is_given_up(rig):
 
 def test_a_frozen_scheduler_fails_every_job_and_unusable_cards_are_refused(rig, monkeypatch, capfd):
     rig.worker("builder", fake={})
+    rig.worker("cardless", gpu=True, fake={})
     add_cards(rig, "old", toolchain="tvm 0.1")
     with (
-        pytest.raises(ClusterError, match=r"no GPU worker .* can be used.*worker old.*tvm 0\.1"),
+        pytest.raises(ClusterError, match=r"no GPU worker .* can be used") as raised,
         Cluster(rig.address, None, True, print),
     ):
         pass
+    assert "it has a GPU resource, but" in str(raised.value) and "tvm 0.1 there" in str(raised.value)
     with Cluster(rig.address, None, False, print) as cluster:
         lane = lane_of(cluster)
         monkeypatch.setattr(link, "SILENCE_S", 1)
