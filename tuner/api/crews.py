@@ -25,7 +25,7 @@ def crewed_run(
         return
     if devices is not None:
         raise InputError(
-            "--devices and --cluster do not go together: give each Dask worker its card in CUDA_VISIBLE_DEVICES"
+            "--devices and --cluster do not go together: give each worker its card in CUDA_VISIBLE_DEVICES"
         )
     from tuner.jobs.cluster import Cluster
 
