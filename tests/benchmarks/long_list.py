@@ -1,0 +1,75 @@
+"""Tunes 300 shapes over 12 (N, K) from an empty cache, and prints the time and the work that it took.
+
+`--sample N` then gives N of the shapes a whole search, and prints the share of its speed that each had.
+`--fake` needs no card and compiles nothing, so only its counts and its processor time mean anything.
+"""
+
+import argparse
+import os
+import statistics
+import tempfile
+import time
+from collections import Counter
+from contextlib import nullcontext
+from pathlib import Path
+from random import Random
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, make_run
+from tuner.api.defaults import DEFAULT_TRIALS
+from tuner.api.machine import find_machine
+from tuner.database import Database
+from tuner.jobs import LocalJobs
+from tuner.workload import Gemm
+
+WIDTHS = 2560, 3584, 5120  # of three decoders, each with four projections
+SIZES = 25  # of M for each, spread evenly over the logarithm up to 8192
+
+
+def shapes():
+    random, pairs = (
+        Random(0),
+        [(n, k) for d in WIDTHS for n, k in ((3 * d, d), (d, d), (6 * d, d), (d, 3 * d))],
+    )
+    for n, k in pairs:
+        sizes = set()
+        while len(sizes) < SIZES:
+            sizes.add(round(2 ** random.uniform(0, 13)))
+        yield from (
+            Gemm(m, n, k, "bfloat16", b_layout="nk", count=random.randint(1, 100)) for m in sorted(sizes)
+        )
+
+
+def shares_of_a_whole_search(gemms, machine, database, jobs):
+    """The two winners are timed together."""
+    for gemm in gemms:
+        before = min(database.records(gemm), key=lambda record: record.rank)
+        make_run(DEFAULT_TRIALS, machine=machine).tune([gemm], database, jobs)
+        after = min(database.records(gemm), key=lambda record: record.rank)
+        before_us, after_us = jobs.final(gemm, [before.kernel, after.kernel], 1.0).result()
+        yield 1.0 if before.schedule == after.schedule else after_us / before_us
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--fake", action="store_true")
+    parser.add_argument("--sample", type=int, default=0, metavar="N")
+    arguments, gemms = parser.parse_args(), list(shapes())
+    machine = MACHINE if arguments.fake else find_machine(None)
+    if machine.absence:
+        parser.error(f"it needs a card, or --fake: {machine.absence}")
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["TUNER_CACHE"] = folder
+        crew = nullcontext(FakeJobs()) if arguments.fake else LocalJobs(machine.gpu, eager=True)
+        with Database(Path(folder, "records.db"), create=True) as database, crew as jobs:
+            wall, processor = time.monotonic(), time.process_time()
+            results = make_run(DEFAULT_TRIALS, machine=machine).tune(gemms, database, jobs)
+            wall, processor = time.monotonic() - wall, time.process_time() - processor
+            print("no card" if arguments.fake else machine.gpu.name, dict(Counter(r.status for r in results)))
+            print(f"{len(database.trials())} trials in {wall:.0f} s, {processor:.0f} s of processor time")
+            sample = Random(0).sample(gemms, arguments.sample)
+            if shares := list(shares_of_a_whole_search(sample, machine, database, jobs)):
+                print(f"of a whole search: {statistics.geometric_mean(shares):.1%}, worst {min(shares):.1%}")
+
+
+if __name__ == "__main__":
+    main()
