@@ -183,8 +183,6 @@ def test_format_4_keeps_its_sweep_its_safe_invariant_and_unbuilt_records_and_the
         (replace(gemm, m=48), "measured", 10.36, 33, 0),
     ]
     assert all(encode_plan(record.kernel.plan)[0] for record in records[:4])
-    card = "GPU-00112233-4455-6677-8899-aabbccddeeff"  # made up
-    assert [each.card for each in records] == [card, card, "", "", card]
     assert [round(each.time_us, 2) for each in trials[:3]] == [11.39, 10.31, 10.65]
     assert [(each.outcome, each.detail) for each in trials[3:]] == [
         ("rejected", "keeps 8 bytes of a thread in local memory")

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import sqlite3
+from contextlib import closing
 
 import pytest
 
@@ -39,7 +41,7 @@ def test_an_import_skips_a_card_that_is_no_text(a, b, db_command, card):
 
 
 def test_a_damaged_card_costs_only_itself(a):
-    execute(store(a, record(card="GPU-one")), "UPDATE records SET card = x'ff'")
+    execute(store(a, record(card="GPU-one")), "UPDATE records SET card_uuid = x'ff'")
     assert (cards(a), json.loads(exported(a)[1])["card"]) == ([""], None)
 
 
@@ -55,12 +57,21 @@ def test_verifying_names_the_card_that_timed_it_now_and_list_gives_it(a, b, db_c
 @pytest.mark.parametrize("number", [1, 2, 3, 4])
 def test_a_file_without_the_column_is_read_unchanged_and_gains_it_on_a_write(a, number):
     released(number, a)
-    for table in ("records", "unbuilt") if number == 4 else ():
-        execute(a, f"ALTER TABLE {table} DROP COLUMN card")
     before = a.read_bytes()
     assert set(known := cards(a)) == {""} and exported(a) and a.read_bytes() == before
     store(a, record(card="GPU-one"))
-    execute(a, "UPDATE records SET plan = '' WHERE card = 'GPU-one'")
+    execute(a, "UPDATE records SET plan = '' WHERE card_uuid = 'GPU-one'")
     with Database(a) as database:
         database.set_damaged_aside()
     assert (sorted(cards(a)), unbuilt(a)[-1].card) == ([*known, "GPU-one"], "GPU-one")
+
+
+@pytest.mark.parametrize("is_new", [False, True])
+def test_no_column_hides_what_an_earlier_release_of_format_4_selects_beside_it(a, is_new):
+    """It would call the file damaged."""
+    if not is_new:
+        released(4, a)
+    with closing(sqlite3.connect(store(a, record(card="GPU-one")))) as connection:
+        for table in ("records", "unbuilt"):
+            names = {column[1] for column in connection.execute(f"PRAGMA table_info({table})")}
+            assert names & {"card_uuid", "card", "workload_key", "environment_key"} == {"card_uuid"}

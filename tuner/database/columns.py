@@ -36,7 +36,7 @@ def of_trial(trial: Trial) -> dict[str, Any]:
 
 def of_record(record: Record) -> dict[str, Any]:
     values = {name: getattr(record, name) for name in ("status", "time_us", "trials", "first_m")}
-    return values | {"card": record.card or None}
+    return values | {"card_uuid": record.card or None}
 
 
 def trial(row: sqlite3.Row) -> Trial:
@@ -49,7 +49,7 @@ def record(row: sqlite3.Row) -> Record:
     names = row.keys()
     kernel = kernels.unpack(row, "crc" in names) if "plan" in names else NO_KERNEL
     first_m = row["first_m"] if "first_m" in names else None  # earlier formats lack it
-    card = row["card"] if "card" in names and isinstance(row["card"], str) else ""
+    card = row["card_uuid"] if "card_uuid" in names and isinstance(row["card_uuid"], str) else ""
     return Record(*_context(row), Status(row["status"]), kernel, row["time_us"], row["trials"], first_m, card)
 
 

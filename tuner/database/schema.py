@@ -24,13 +24,14 @@ _ADDED_IN_4 = (
     "CREATE INDEX IF NOT EXISTS safe_records ON records (workload, gpu) WHERE status = 'safe'",
     f"""CREATE TABLE IF NOT EXISTS unbuilt (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
-        first_m INTEGER, card TEXT
+        first_m INTEGER, card_uuid TEXT
     )""",
     "CREATE INDEX IF NOT EXISTS unbuilt_by_workload ON unbuilt (workload, gpu)",
 )
+# Not `card`: earlier releases of this format give that name to the description that they select beside `*`.
 _COLUMNS_ADDED_IN_4 = {
-    "records": {"first_m": "INTEGER", "crc": "INTEGER", "card": "TEXT"},
-    "unbuilt": {"card": "TEXT"},
+    "records": {"first_m": "INTEGER", "crc": "INTEGER", "card_uuid": "TEXT"},
+    "unbuilt": {"card_uuid": "TEXT"},
 }
 _STATEMENTS = (
     "CREATE TABLE workloads (id INTEGER PRIMARY KEY, key TEXT NOT NULL UNIQUE)",
@@ -45,7 +46,7 @@ _STATEMENTS = (
     f"""CREATE TABLE records (
         id INTEGER PRIMARY KEY, {_CONTEXT}, status TEXT NOT NULL, time_us REAL, trials INTEGER NOT NULL,
         binary INTEGER NOT NULL REFERENCES binaries, plan TEXT NOT NULL, plan_checksum TEXT NOT NULL,
-        first_m INTEGER, crc INTEGER, card TEXT
+        first_m INTEGER, crc INTEGER, card_uuid TEXT
     )""",
     "CREATE INDEX records_by_workload ON records (workload, gpu)",
     """CREATE TABLE comparisons (
