@@ -34,6 +34,7 @@ class Lane:
     def __init__(self, enqueue: Callable[["Job"], None], home: str) -> None:
         self._enqueue = enqueue
         self.home = home  # the UUID of the card that its next job goes to
+        self.is_guest = False  # it has lost the card that it began with
         self.build_slots, self.card = 1, ""
 
     def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]:
@@ -146,10 +147,16 @@ class Dispatcher:
             lane.build_slots = max(min(share, MAX_SLOTS_PER_CARD), 1)
 
     def _rehome(self, lane: Lane) -> None:
-        """A lane whose card is lost shares another if it must, since no lane waits for one to be released."""
-        if self._cards and lane.home not in self._cards:
-            tenants = Counter(each.home for each in self._lanes)
-            lane.home = min(sorted(self._cards), key=tenants.__getitem__)
+        """A lane whose card is lost shares another until one is free, since it may last a whole list."""
+        is_homeless = lane.home not in self._cards
+        if not self._cards or not (is_homeless or lane.is_guest):
+            return
+        tenants = Counter(each.home for each in self._lanes)
+        emptiest = min(sorted(self._cards), key=tenants.__getitem__)
+        # With jobs on two cards at once, `lane.card` could name the wrong one for a final.
+        is_idle = not any(job.lane is lane and job.method != "build" for job in self._sent)
+        if is_homeless or (is_idle and tenants[lane.home] > tenants[emptiest] + 1):
+            lane.home, lane.is_guest = emptiest, True
 
     def _offer_to_card(self, job: Job) -> bool:
         """Whether it has left the queue."""
@@ -185,7 +192,7 @@ class Dispatcher:
             if reply.is_void:
                 self._run_again(job)
             elif reply.error is not None:
-                job.future.set_exception(reply.error)
+                job.future.set_exception(type(reply.error)(f"{member}: {reply.error}"))
             else:
                 job.future.set_result(reply.result)
         self.pump()

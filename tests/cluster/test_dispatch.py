@@ -1,0 +1,73 @@
+"""Where jobs go, among workers that answer when a test tells them to."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from tests.cluster.driving import GEMM
+from tuner.errors import DeviceMemoryError
+from tuner.jobs.cluster.dispatch import Dispatcher
+from tuner.jobs.cluster.station import Reply
+
+
+class Member:
+    def __init__(self, uuid):
+        self.uuid, self.measuring, self.reply = uuid, 0, Reply(uuid)
+
+    def __str__(self):
+        return f"worker {self.uuid}"
+
+    async def call(self, *_):
+        return self.reply
+
+
+class Bench:
+    def __init__(self, uuids):
+        self.roster, self.sent = SimpleNamespace(cards={}, builders={}, measures=True), []
+        self.dispatcher = Dispatcher(self.roster, pytest.fail, self.sent.append, lambda: None)
+        self.has(uuids)
+        self.lanes = list(iter(self.dispatcher.take, None))
+
+    def has(self, uuids):
+        self.roster.cards = {uuid: self.roster.cards.get(uuid) or Member(uuid) for uuid in uuids}
+        self.dispatcher.pump()
+
+    def answer(self):
+        self.dispatcher.pump()
+        while self.sent:
+            asyncio.run(self.sent.pop(0))
+
+    def cards_of_finals(self):
+        finals = [lane.final(GEMM, [], 0) for lane in self.lanes]
+        self.answer()
+        assert [final.result(0) for final in finals] == [lane.card for lane in self.lanes]
+        return "".join(lane.card for lane in self.lanes)
+
+
+def test_a_lane_that_shares_moves_to_a_card_that_comes_back_once_its_jobs_are_answered():
+    bench = Bench("ab")
+    bench.has("b")
+    assert bench.cards_of_finals() == "bb"
+    first = bench.lanes[0].measure(GEMM, None)
+    bench.dispatcher.pump()
+    bench.has("ab")
+    assert (bench.cards_of_finals(), first.result(0)) == ("bb", "b")
+    assert [bench.cards_of_finals() for _ in range(2)] == ["ab", "ab"]
+
+
+def test_a_lane_that_shares_takes_over_the_card_of_one_that_leaves():
+    bench = Bench("abc")
+    bench.has("bc")
+    assert bench.cards_of_finals() == "bbc"
+    bench.dispatcher.release(bench.lanes.pop())
+    assert bench.cards_of_finals() == "cb"
+
+
+def test_an_error_names_its_worker():
+    bench = Bench("a")
+    bench.roster.cards["a"].reply = Reply(error=DeviceMemoryError("full"))
+    job = bench.lanes[0].measure(GEMM, None)
+    bench.answer()
+    with pytest.raises(DeviceMemoryError, match=r"^worker a: full$"):
+        job.result(0)
