@@ -1,7 +1,9 @@
 """A machine's cards as lanes."""
 
+import errno
 import functools
 import os
+from concurrent.futures import wait
 
 import pytest
 
@@ -11,6 +13,7 @@ from tuner.errors import CudaError
 from tuner.hardware import H100
 from tuner.jobs import Fleet, LocalFleet, LocalJobs, local
 from tuner.jobs.card import Card
+from tuner.measure.worker import WorkerError
 from tuner.runtime import devices
 from tuner.workload import Gemm
 
@@ -88,3 +91,24 @@ def test_a_run_that_measures_starts_its_cards_process_with_its_first_build(monke
             jobs.build(GEMM, None)
         assert jobs.measure(GEMM, "ten_and_ordinal").result() == 12.0
     assert len(starts) == eager
+
+
+def test_a_process_that_the_system_refuses_is_our_error_and_names_its_card(monkeypatch):
+    def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr("subprocess.Popen", refuse)
+    with LocalJobs(H100, 2) as jobs:
+        with pytest.raises(WorkerError, match=r"^cannot start a worker process: .*open files"):
+            jobs.build(GEMM, None).result()
+        with pytest.raises(WorkerError, match=r"^GPU 2: cannot start a worker process: .*open files"):
+            jobs.measure(GEMM, 5.0).result()
+
+
+def test_closing_wakes_whoever_waits_for_a_job_that_never_began(monkeypatch):
+    with_cores(monkeypatch, 1)
+    with LocalFleet(H100, [0]) as fleet:
+        lane = fleet.take()
+        jobs = [lane.measure(GEMM, "sleep") for _ in range(3)]
+        jobs += [lane.build(GEMM, wgmma(64, 16, 64, 2)) for _ in range(3)]
+    assert not wait(jobs, timeout=0).not_done

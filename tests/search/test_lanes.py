@@ -106,6 +106,7 @@ def test_a_fleet_that_is_lost_ends_the_run_and_blames_no_candidate(db):
         tune(db, GEMMS, fleet)
     closed.set()
     threads[0].join(60)
+    assert not threads[0].daemon and not threads[0].is_alive()
     with Database(db) as database:
         assert database.trials() == []
 

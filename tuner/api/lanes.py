@@ -62,7 +62,8 @@ class _Dispatcher(Generic[_Item]):
                 if self._waiting and (jobs := self._fleet.take()) is not None:
                     with self._lock:
                         self._running, self._drawing = self._running + 1, self._drawing + 1
-                    threading.Thread(target=self._serve, args=(jobs,), daemon=True).start()
+                    # It ends with the fleet. An exit would cut a daemon off inside SQLite or XGBoost.
+                    threading.Thread(target=self._serve, args=(jobs,), daemon=False).start()
                 elif not self._running and not budget.run_left_s:  # the rest need no card, only their results
                     self._drawing = 1
                     self._work(self._drawn(), Lane(self._database, _NoJobs()))

@@ -36,10 +36,10 @@ class Builders:
         return self._threads.submit(self._build, gemm, schedule)
 
     def close(self) -> None:
-        """Ends the builds in progress, and cancels those that wait."""
+        """Ends the builds in progress. Those that wait fail at once: cancelling them would wake no `wait`."""
         for worker in self._workers:
             worker.interrupt()
-        self._threads.shutdown(cancel_futures=True)
+        self._threads.shutdown()
         for worker in self._workers:
             worker.replace()
         clear_leftovers()

@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from tuner.database import Failure
-from tuner.errors import CudaError
+from tuner.errors import CudaError, TunerError
 from tuner.hardware import Gpu
 from tuner.measure.referee import Referee
 from tuner.measure.turns import Turns
@@ -56,15 +56,18 @@ class Card:
         return self._submit(self._referee.final, gemm, kernels, seconds)
 
     def close(self) -> None:
-        """Ends the job in progress, and cancels those that wait."""
+        """Ends the job in progress. Those that wait fail at once: cancelling them would wake no `wait`."""
         self._worker.interrupt()
         self._turns.interrupt()
-        self._thread.shutdown(cancel_futures=True)
+        self._thread.shutdown()
         self._worker.replace()
 
     def _submit(self, job: Callable[..., _Result], *arguments: object) -> Future[_Result]:
         def in_turn() -> _Result:
             with self._turns.turn():  # outside the referee, whose time limits must not count the wait
-                return job(*arguments)
+                try:
+                    return job(*arguments)
+                except TunerError as error:  # the user must know which of several to leave out
+                    raise type(error)(f"GPU {self._ordinal}: {error}") from error
 
         return self._thread.submit(in_turn)

@@ -73,7 +73,10 @@ class Worker:
         with self._lock:
             if self._closed:
                 raise WorkerError("the worker is closed")
-            child = self._child = _Child()
+            try:
+                child = self._child = _Child()
+            except OSError as error:  # such as the limit on open files, with hundreds of builders
+                raise WorkerError(f"cannot start a worker process: {error}") from error
         try:
             child.exchange(self._recipe, START_TIMEOUT_S)
         except TunerError as error:
