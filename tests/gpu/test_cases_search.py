@@ -24,6 +24,7 @@ class BadFirst:
 
     def __init__(self, jobs, bad, right):
         self.build_slots, self.final = jobs.build_slots, jobs.final
+        self.heat, self.card = jobs.heat, jobs.card
         self.jobs, self.bad, self.right = jobs, bad, right
         self.waiting, self.has_bad_run = [], False
         self.bad_schedule = None
@@ -55,7 +56,7 @@ def search(jobs, gpu, tmp_path):
     def run(gemm, bad):
         right = planted.plain(gpu)
         assert jobs.measure(gemm, right).result() > 0
-        process, planting = jobs._referee._worker._child.process, BadFirst(jobs, bad, right)
+        process, planting = jobs._card._worker._child.process, BadFirst(jobs, bad, right)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(referee, "HANG_S", 2.5)
             run = make_run(TRIALS, machine=find_machine(None))
