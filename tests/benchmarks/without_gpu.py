@@ -19,7 +19,7 @@ from random import Random
 from tests.benchmarks.build_pools import held_out_workloads
 from tuner.api.machine import Machine
 from tuner.database import Database
-from tuner.hardware import H100, TARGETS
+from tuner.hardware import TARGETS
 from tuner.rules.families import FAMILIES, unsupported
 from tuner.search.evolution import Evolution
 from tuner.search.features import features_of
@@ -51,9 +51,9 @@ def pick(gemm, gpu, prior):
     return Evolution(space, CostModel([], 0, prior), Random(0)).ranking()[0]
 
 
-def ranking_s(gemm):
+def ranking_s(gemm, gpu):
     start = time.process_time()
-    pick(gemm, H100, prior_for_predicting(H100))
+    pick(gemm, gpu, prior_for_predicting(gpu))
     return time.process_time() - start
 
 
@@ -87,7 +87,9 @@ def main():
     path, gemms = parser.parse_args().db, read_shapes(list(RANKED_LISTS), {}, lambda _: None)
     figures = {
         "cold_start_s": {shape: cold_start_s(shape) for shape in COLD_SHAPES},
-        "ranking_s": spread(list(map(ranking_s, gemms))),
+        "ranking_s": {
+            name: spread([ranking_s(g, TARGETS[name]) for g in gemms]) for name in ("h100", "a100")
+        },
         "departures": {target: departures(TARGETS[target]) for target in ("h100", "a100", "l40s")},
     }
     if path is not None:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.support.fake_jobs import FakeJobs, make_run, tune
+from tests.support.fake_jobs import MACHINE, FakeJobs, make_run, tune
 from tuner.api.ranges import tune_ranges
 from tuner.database import Database, Failure, Outcome, best_records
 from tuner.hardware import H100
@@ -13,6 +13,8 @@ from tuner.search import agenda
 from tuner.search.agenda import Agenda, Standing
 from tuner.search.brief import BRIEF_TRIALS
 from tuner.search.budget import Budget
+from tuner.search.final import RACE_S
+from tuner.search.nearby import Winners
 from tuner.workload import Gemm
 
 TRIALS = 24
@@ -75,6 +77,74 @@ def test_a_whole_searchs_winner_is_offered_to_the_sizes_around_it(db):
     results = tune(db, [*CROWDS[:8], LONER], jobs, trials=TRIALS)
     takers = {each.gemm.m for each in results if each.time_us == 1.0}
     assert {40} < takers <= set(range(24, 65))
+
+
+@pytest.mark.parametrize("earlier", [{"trials": 1}, {"trials": 9, "rules": "mma"}], ids=str)
+def test_a_record_from_a_narrower_run_does_not_spare_a_shape_its_brief_search(db, earlier):
+    tune(db, CROWDS[:9], FakeJobs(), **earlier)
+    results = tune(db, CROWDS[:9], jobs := Diary(), trials=BRIEF_TRIALS)
+    assert min(jobs.trials()[gemm] for gemm in CROWDS[:9]) >= BRIEF_TRIALS - 1
+    assert tune(db, CROWDS[:9], again := Diary(), trials=BRIEF_TRIALS) == results
+    assert again.events == []
+
+
+def test_under_a_budget_shapes_without_a_record_go_first(db):
+    tune(db, CROWDS[:2], FakeJobs(), trials=1)
+    tune(db, CROWDS[:3], jobs := Diary(), trials=BRIEF_TRIALS, budget_s=1e6)
+    assert jobs.events[: BRIEF_TRIALS + 1] == [*[("trial", CROWDS[2])] * BRIEF_TRIALS, ("final", CROWDS[2])]
+
+
+def test_a_gain_whose_final_never_ran_gets_it_in_the_next_run(db):
+    def die(_):
+        raise KeyboardInterrupt
+
+    gemms, follower = CROWDS[:9], CROWDS[0]
+    tune(db, gemms, FakeJobs(), trials=12)
+    with pytest.raises(KeyboardInterrupt):
+        tune(db, [follower], killed := FakeJobs(on_measure=lambda _: 0.5, on_final=die), trials=9)
+    jobs = FakeJobs(on_final=lambda schedule: 0.5 if schedule in killed.measured else None)
+    assert tune(db, gemms, jobs, trials=12)[0].time_us == 0.5
+    assert (jobs.measured, len(jobs.finals)) == ([], 1)
+
+
+def test_a_stale_winner_of_a_whole_search_is_defended_in_a_whole_final(db):
+    class Races(FakeJobs):
+        def final(self, gemm, kernels, seconds):
+            races.setdefault(gemm, seconds)
+            return super().final(gemm, kernels, seconds)
+
+    races = {}
+    tune(db, CROWDS[:1], FakeJobs(), trials=TRIALS)
+    tune(db, CROWDS[:9], Races(), trials=2, machine=replace(MACHINE, driver="13.1"))
+    assert races[CROWDS[0]] == RACE_S > races[CROWDS[1]]
+
+
+def test_a_finished_crowd_keeps_its_leader_however_few_its_trials(db):
+    gemms, jobs = [replace(each, count=1) for each in CROWDS[:9]], Diary()
+    late = []  # the whole search leaves its shape the least to save
+
+    def time_us(schedule):
+        kind, gemm = jobs.events[-1]
+        late.extend([(gemm, schedule)] * (kind == "trial" and jobs.trials()[gemm] == 12))
+        return 0.5 if (gemm, schedule) in late else None
+
+    jobs.on_measure = jobs.on_final = time_us
+    tune(db, gemms, jobs, trials=12)
+    tune(db, gemms, again := Diary(), trials=12)
+    assert again.events == []
+
+
+@pytest.mark.usefixtures("db")
+def test_the_nearest_whole_search_makes_the_offer_and_gets_none():
+    standings = {gemm: Standing(9.0, 70 if gemm.m in (32, 40) else 8, gemm.m in (32, 40)) for gemm in CROWDS}
+    offers = Agenda(standings, H100, thorough=False, singled_out=()).offers
+    assert {taker.m: giver.m for taker, giver in offers.items()} == {16: 32, 24: 32, 48: 40, 56: 40, 64: 40}
+
+
+def test_a_finished_list_looks_for_no_near_shapes(db, monkeypatch):
+    results = tune(db, CROWDS[:9], FakeJobs(), trials=2)
+    monkeypatch.delattr(Winners, "_nearest")  # which reads every winner, for each shape
+    assert tune(db, CROWDS[:9], FakeJobs(), trials=2) == results
 
 
 def test_a_short_list_or_a_budget_to_spare_gives_every_shape_a_whole_search(db, tmp_path):

@@ -6,16 +6,19 @@ from random import Random
 
 import pytest
 
+from tests.gpu.test_cases_search import BadFirst
+from tests.gpu.test_gate import PlantingJobs
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, tune
 from tuner.database import Database
 from tuner.hardware import A100, H100
 from tuner.rules.families import FAMILIES
 from tuner.search import shipped
+from tuner.search.constraint import Constraint
 from tuner.search.descent import HOPELESS
 from tuner.search.evolution import Evolution
 from tuner.search.features import features_of
 from tuner.search.model import CostModel, Sample, choices_in
-from tuner.search.nearby import Winners
+from tuner.search.nearby import NEAREST, Winners
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -71,18 +74,49 @@ def test_nearby_winners_come_nearest_first_and_only_where_they_are_legal():
     known = [
         (replace(GEMM, m=2048), second),
         (replace(GEMM, m=600), first),
-        (replace(GEMM, m=520), first.but(consumers=9)),
+        (replace(GEMM, m=520), first.but(ping_pong=1, consumers=1)),
         (GEMM, third),
     ]
     assert Winners(known).near(SPACE) == [first, second]
     assert Winners(known).near(Space(GEMM, H100, [FAMILIES["mma"]])) == []
 
 
-def test_a_damaged_record_of_another_shape_stops_no_search(db):
+def test_a_near_winner_brings_no_value_that_is_not_searched_here():
+    plain = next(each for each in SPACE.seeds() if each.rule == "wgmma")
+    mma = next(each for each in SPACE.seeds() if each.rule == "mma")
+    for odd in (plain.but(evict_b=2), plain.but(load_a=2), mma.but(any_pitch=1, max_alignment=1)):
+        assert SPACE.is_legal(odd)
+        (borrowed,) = Winners([(replace(GEMM, m=600), odd)]).near(SPACE)
+        knobs = FAMILIES[odd.rule].knobs(GEMM, H100)
+        assert [name for name, value in borrowed.decisions if value not in knobs[name]] == []
+
+
+def test_each_family_has_its_own_nearest_winners():
+    seeds = [list(itertools.islice(Space(GEMM, H100, [f]).seeds(), NEAREST + 1)) for f in FAMILIES.values()]
+    known = [(replace(GEMM, m=520 + at), each) for own in seeds for at, each in enumerate(own)]
+    assert set(Winners(known).near(SPACE)) == {each for own in seeds for each in own[:NEAREST]}
+
+
+@pytest.mark.parametrize("schedule", ["'{}'", "json_set(schedule, '$.of_a_later_release', 1)"])
+def test_a_damaged_record_of_another_shape_stops_no_search(db, schedule):
     tune(db, [replace(GEMM, m=640)], FakeJobs(), trials=1)
     with Database(db) as database:
-        database.tables.run("UPDATE records SET schedule = '{}' WHERE status = 'measured'")
+        database.tables.run(f"UPDATE records SET schedule = {schedule} WHERE status = 'measured'")
     assert tune(db, [GEMM], FakeJobs(), trials=1, machine=MACHINE)[0].status == "measured"
+
+
+def test_a_search_with_fixed_decisions_reads_no_kernel_of_another_pair(db):
+    tune(db, [Gemm(64, 64, 64)], FakeJobs(), trials=1)
+    with Database(db) as database:
+        database.tables.run("UPDATE binaries SET cubin = x'00'")
+    (result,) = tune(db, [GEMM], FakeJobs(), trials=1, constraint=Constraint.of({"stages": 3}))
+    assert result.status == "measured"
+
+
+def test_the_jobs_that_gpu_tests_plant_faults_with_can_carry_a_search(tmp_path):
+    kernel = FakeJobs().build(GEMM, next(SPACE.seeds())).result()
+    for at, jobs in enumerate((PlantingJobs(FakeJobs(), []), BadFirst(FakeJobs(), kernel, kernel))):
+        assert tune(tmp_path / f"{at}.db", [GEMM], jobs, trials=3)[0].status == "measured"
 
 
 def test_a_small_space_is_ranked_whole():

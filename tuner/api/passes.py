@@ -39,6 +39,7 @@ class Passes:
         self._able = [gemm for gemm in self._gemms if not self._refusals[gemm]]
         share = len(self._able) / (len(self._able) + spared) if self._able else 1.0
         self._budget = run.budget.part(share * run.budget.run_left_s)
+        self._is_thorough = run.settings.budget_s is not None
         self._winners = Winners(winning_schedules(database, self._gpu))
         self._standings: dict[Gemm, Standing] = {}
         self._results: dict[Gemm, Result] = {}
@@ -57,11 +58,12 @@ class Passes:
         run.listener.began("First records", len(order))
         spread(order, self._search_briefly, self._database, self._crew, run.budget)
         standings = {gemm: self._standings[gemm] for gemm in order if gemm in self._standings}
-        agenda = Agenda(standings, self._gpu, run.settings.budget_s is not None, singled_out)
+        agenda = Agenda(standings, self._gpu, self._is_thorough, singled_out)
         if self._budget.shape_left_s:
             self._each(agenda.searches, "Whole searches", partial(self._improve, agenda))
-        if run.budget.run_left_s:
-            spread(agenda.followers.items(), self._offer, self._database, self._crew, run.budget)
+        if agenda.offers and run.budget.run_left_s:
+            run.listener.began("Shared winners", len(agenda.offers))
+            spread(agenda.offers.items(), self._offer, self._database, self._crew, run.budget)
         return self._results
 
     def _each(self, gemms: Sequence[Gemm], title: str, tune: Callable[[Gemm, Lane], None]) -> None:
@@ -75,7 +77,7 @@ class Passes:
     def _search_in_full(self, gemm: Gemm, lane: Lane, budget: Budget | None = None) -> None:
         if (ledger := self._opened(gemm, lane)) is None:
             return
-        run, nearby = self._run, self._winners.near(ledger.space) if self._budget.run_left_s else []
+        run, nearby = self._run, partial(self._winners.near, ledger.space)
         search = ShapeSearch(
             ledger.space, ledger, lane.jobs, budget or self._budget, run.settings.seed, nearby
         )
@@ -91,15 +93,15 @@ class Passes:
 
     def _search_briefly(self, drawn: Iterator[Gemm], lane: Lane) -> None:
         run, started = self._run, deque[tuple[Ledger, BriefSearch]]()
+        trials = run.settings.trials
         with Scout(lane.jobs, run.settings.seed) as scout:
             for gemm in drawn:
                 if not run.budget.run_left_s:
                     self._search_in_full(gemm, lane)  # which only looks for a record now
                 elif (ledger := self._opened(gemm, lane)) is not None:
                     nearby = partial(self._winners.near, ledger.space)
-                    started.append(
-                        (ledger, BriefSearch(ledger, lane.jobs, scout, run.settings.trials, nearby))
-                    )
+                    search = BriefSearch(ledger, lane.jobs, scout, trials, nearby, self._is_thorough)
+                    started.append((ledger, search))
                 # A lane that drew ahead near the end would leave other cards idle.
                 is_plenty = lanes_of(self._crew) == 1 or self._shapes_left[gemm] > lanes_of(self._crew)
                 while len(started) > SHAPES_AHEAD * bool(is_plenty and run.budget.run_left_s):
@@ -117,16 +119,22 @@ class Passes:
         )
         self._finish(result)
 
-    def _offer(self, drawn: Iterator[tuple[Gemm, list[Gemm]]], lane: Lane) -> None:
-        run = self._run
-        for leader, followers in drawn:
-            if (winner := self._results[leader].schedule) is None or not run.budget.run_left_s:
-                continue
-            ledgers = [run.ledger_of(gemm, lane) for gemm in followers]
-            offers = [Offer(ledger, lane.jobs, winner, run.settings.trials) for ledger in ledgers]
-            for ledger, offer in zip(ledgers, offers, strict=True):
-                if (result := run.concluded(ledger, partial(offer.finish, run.budget))).schedule is not None:
-                    self._results[ledger.gemm] = result
+    def _offer(self, drawn: Iterator[tuple[Gemm, Gemm]], lane: Lane) -> None:
+        run, started = self._run, deque[tuple[Ledger, Offer]]()
+        for gemm, leader in drawn:
+            if (winner := self._results[leader].schedule) is not None and run.budget.run_left_s:
+                ledger = run.ledger_of(gemm, lane)
+                started.append((ledger, Offer(ledger, lane.jobs, winner, run.settings.trials)))
+            if len(started) > lane.jobs.build_slots:
+                self._finish_offer(*started.popleft())
+        while started:
+            self._finish_offer(*started.popleft())
+
+    def _finish_offer(self, ledger: Ledger, offer: Offer) -> None:
+        """If nothing comes of it, the first record stands."""
+        self._progressed(ledger)
+        result = self._run.concluded(ledger, partial(offer.finish, self._run.budget))
+        self._finish(self._results[ledger.gemm] if result.schedule is None else result)
 
     def _opened(self, gemm: Gemm, lane: Lane) -> Ledger | None:
         """None if it is unsupported, which is then its result."""

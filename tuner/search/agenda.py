@@ -23,6 +23,11 @@ class Standing(NamedTuple):
     measured: int
     is_over: bool  # a whole search has nothing left to try
 
+    @property
+    def is_begun(self) -> bool:
+        """Whether it has had some of a whole search. The winners that it was offered add a few trials too."""
+        return self.measured > (BRIEF_TRIALS if self.is_over else 2 * BRIEF_TRIALS)
+
 
 def groups_of(gemms: Iterable[Gemm]) -> list[list[Gemm]]:
     """Those that differ only in M."""
@@ -53,16 +58,15 @@ class Agenda:
             g: expected_saving_us(g, each.time_us, gpu) for g, each in standings.items() if each.time_us
         }
         self._savings = dict.fromkeys(standings, max(savings.values(), default=1.0)) | savings
-        self.followers: dict[Gemm, list[Gemm]] = {}  # of each leader: the M that its winner is offered to
+        self.offers: dict[Gemm, Gemm] = {}  # for each shape, the one whose winner it tries
         spared: set[Gemm] = set()
-        for group in groups_of(savings):
-            if not thorough and len(standings) > LONG_LIST and len(group) > CROWD:
-                leader = max(group, key=self._claim)
-                others = [gemm for gemm in group if gemm != leader and gemm not in singled_out]
+        for group in groups_of(standings):
+            served = [gemm for gemm in group if gemm in savings]
+            if served and not thorough and len(standings) > LONG_LIST and len(group) > CROWD:
+                leader = max(served, key=self._claim)
+                others = [gemm for gemm in served if gemm != leader and gemm not in singled_out]
                 spared.update(others)
-                self.followers[leader] = [
-                    g for g in others if 1 / OFFER_REACH <= g.m / leader.m <= OFFER_REACH
-                ]
+                self._offer_within(group, {gemm for gemm in others if not standings[gemm].is_begun})
         whole = (gemm for gemm in standings if gemm not in spared)
         self.searches = sorted(
             whole, key=lambda gemm: (gemm not in savings, self._savings[gemm]), reverse=True
@@ -76,7 +80,15 @@ class Agenda:
         """Its share, among the searches that have not started, of the cards' time that is left."""
         return max(self._shares[gemm] * left_s, LEAST_SEARCH_S)
 
+    def _offer_within(self, group: Sequence[Gemm], takers: Collection[Gemm]) -> None:
+        """From the nearest with a whole search, so that a later run makes the same offers, whoever leads."""
+        givers = [gemm for gemm in group if gemm not in takers]
+        for taker in filter(takers.__contains__, group):
+            factors = {(max(each.m / taker.m, taker.m / each.m), each.m): each for each in givers}
+            if (nearest := min(factors))[0] <= OFFER_REACH:
+                self.offers[taker] = factors[nearest]
+
     def _claim(self, gemm: Gemm) -> tuple[int, float]:
         """A search that an earlier run began keeps the lead, though it has left less to save."""
-        measured = self._standings[gemm].measured
-        return measured if measured > 2 * BRIEF_TRIALS else 0, self._savings[gemm]
+        standing = self._standings[gemm]
+        return standing.measured if standing.is_begun else 0, self._savings[gemm]

@@ -1,5 +1,6 @@
 """Searches of about a second, which give the shapes of a long list their first records."""
 
+import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from random import Random
@@ -53,35 +54,56 @@ class Scout:
 
 
 class BriefSearch:
-    """Starts at once, unless a current record stands."""
+    """Starts at once. With `spares_records`, a workload with a current record waits for its whole search."""
 
     def __init__(
-        self, ledger: Ledger, jobs: Jobs, scout: Scout, trials: int, nearby: Callable[[], Sequence[Schedule]]
+        self,
+        ledger: Ledger,
+        jobs: Jobs,
+        scout: Scout,
+        trials: int,
+        nearby: Callable[[], Sequence[Schedule]],
+        spares_records: bool,
     ) -> None:
         self._ledger, self._jobs, self._safe = ledger, jobs, SafeKernel(ledger, jobs)
         record, trials = ledger.best_record(Status.MEASURED), min(trials, BRIEF_TRIALS)
-        self._stands = record is not None and ledger.stands(record)
-        self._explorer = (
-            None if self._stands or is_over(ledger, trials) else scout.start(ledger, trials, nearby())
-        )
+        stands = record is not None and ledger.stands(record)
+        is_tried = (stands and spares_records) or is_over(ledger, trials)
+        self._is_settled = stands and (spares_records or (is_tried and not _has_challenger(ledger)))
+        self._explorer = None if is_tried else scout.start(ledger, trials, nearby())
 
     def finish(self, budget: Budget, progressed: Callable[[], None]) -> Record | None:
         ledger, kernels = self._ledger, {}
         if not budget.run_left_s:
             return ledger.best_record(Status.MEASURED)
-        race_s = min(BRIEF_RACE_SHARE * race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
+        is_brief = not _has_whole_search(ledger)  # whose winner must not be decided in a short race
+        longest_s = (BRIEF_RACE_SHARE if is_brief else 1) * race_seconds(ledger)
+        race_s = min(longest_s, FINAL_SHARE * budget.shape_left_s)
         if self._explorer is not None:
             explorer = self._explorer.result()
             explorer.run(lambda: budget.is_spent(race_s, may_borrow=not ledger.times_us()), progressed)
             kernels = explorer.kernels
-        if ledger.measured > BRIEF_TRIALS and not self._stands:  # a whole search was cut off before its final
-            race_s = min(race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
-        if not self._stands:
-            hold_final(ledger, self._jobs, kernels, race_s, budget, brief=ledger.measured <= BRIEF_TRIALS)
+        if not self._is_settled:
+            hold_final(ledger, self._jobs, kernels, race_s, budget, is_brief)
         record = ledger.best_record(Status.MEASURED)
         if record is not None and not budget.interrupted:
             self._safe.keep()
         return record
+
+
+def _has_whole_search(ledger: Ledger) -> bool:
+    """A stale or imported record tells of its own, though the trials no longer count."""
+    counts = [len(ledger.times_us()), *(record.trials for record in ledger.records(Status.MEASURED))]
+    return max(counts) > BRIEF_TRIALS
+
+
+def _has_challenger(ledger: Ledger) -> bool:
+    """Whether a trial has gained since the last final, as when a run was killed between the two."""
+    judged = {record.schedule.rule: record.trials for record in ledger.records(Status.MEASURED)}
+    before = [t for rule in ledger.rules for t in list(ledger.times_us(rule).values())[: judged.get(rule, 0)]]
+    return min(ledger.times_us().values(), default=math.inf) < (1 - LEAST_GAIN) * min(
+        before, default=math.inf
+    )
 
 
 class Offer:
@@ -89,7 +111,7 @@ class Offer:
 
     def __init__(self, ledger: Ledger, jobs: Jobs, schedule: Schedule, trials: int) -> None:
         self._ledger, self._jobs = ledger, jobs
-        record, fitted = ledger.best_record(Status.MEASURED), ledger.space.conformed(schedule)
+        record, fitted = ledger.best_record(Status.MEASURED), ledger.space.borrowed(schedule)
         offered = []
         if record is not None and fitted is not None and ledger.measured < trials:
             own, other = (features_of(ledger.gemm, each, ledger.gpu) for each in (record.schedule, fitted))

@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from tuner.plan import Schedule
@@ -10,7 +11,7 @@ from tuner.rules.families import FAMILIES, family_of
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
-NEAREST = 8
+NEAREST = 8  # for each family
 # Distances are in doublings of M, N, K and the batch, added up.
 OTHER_KIND = 1.0  # for any other difference, such as in types or epilogue
 FARTHEST = 4.0
@@ -29,25 +30,25 @@ class Winners:
     """Of one card. Threads may share it."""
 
     def __init__(self, known: Iterable[tuple[Gemm, Schedule]] = ()) -> None:
-        self._known: dict[tuple[Gemm, str], tuple[_Place, Schedule]] = {}
+        self._known: dict[str, dict[Gemm, tuple[_Place, Schedule]]] = {rule: {} for rule in FAMILIES}
         for gemm, schedule in known:
             self.add(gemm, schedule)
 
     def add(self, gemm: Gemm, schedule: Schedule) -> None:
         if schedule.rule in FAMILIES:
-            self._known[gemm, schedule.rule] = _place(gemm), schedule
+            with suppress(TypeError):  # it has a decision that this release lacks
+                self._known[schedule.rule][gemm] = _place(gemm), family_of(schedule).completed(schedule)
 
     def near(self, space: Space) -> list[Schedule]:
         """Each made to fit the space, the nearest first."""
-        here = _place(space.gemm)
-        others = (
-            (here.distance(place), schedule)
-            for (gemm, rule), (place, schedule) in self._known.copy().items()
-            if rule in space.families and gemm != space.gemm
-        )
-        nearest = [schedule for far, schedule in heapq.nsmallest(NEAREST, others) if far <= FARTHEST]
-        fitted = (space.conformed(family_of(each).completed(each)) for each in nearest)
+        nearest = sorted(each for rule in space.families for each in self._nearest(space.gemm, rule))
+        fitted = (space.borrowed(schedule) for far, schedule in nearest if far <= FARTHEST)
         return list(dict.fromkeys(filter(None, fitted)))
+
+    def _nearest(self, gemm: Gemm, rule: str) -> list[tuple[float, Schedule]]:
+        here, others = _place(gemm), self._known[rule].copy()
+        others.pop(gemm, None)
+        return heapq.nsmallest(NEAREST, ((here.distance(place), each) for place, each in others.values()))
 
 
 def _place(gemm: Gemm) -> _Place:

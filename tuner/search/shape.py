@@ -25,9 +25,9 @@ class ShapeSearch:
         jobs: Jobs,
         budget: Budget,
         seed: int,
-        nearby: Sequence[Schedule] = (),
+        nearby: Callable[[], Sequence[Schedule]] = tuple,
     ) -> None:
-        """`nearby` are the winners of similar workloads."""
+        """`nearby` finds the winners of similar workloads. It is slow in a large database."""
         self._space, self._ledger, self._jobs, self._budget, self._seed = space, ledger, jobs, budget, seed
         self._nearby = nearby
 
@@ -40,7 +40,8 @@ class ShapeSearch:
         safe, kernels = SafeKernel(ledger, self._jobs), {}
         if not is_over(ledger, trials):
             evolution = self._evolution(prior_for_searching(ledger.gpu))
-            explorer = Explorer(ledger, self._jobs, trials, evolution, ledger.earlier_winners(), self._nearby)
+            winners = ledger.earlier_winners(), self._nearby()
+            explorer = Explorer(ledger, self._jobs, trials, evolution, *winners)
             explorer.run(lambda: budget.is_spent(race_s, may_borrow=not ledger.times_us()), progressed)
             kernels = explorer.kernels
         hold_final(ledger, self._jobs, kernels, race_s, budget)
@@ -56,7 +57,7 @@ class ShapeSearch:
         if (standing is not None and standing.status is Status.MEASURED) or not self._budget.run_left_s:
             return standing
         evolution = self._evolution(prior_for_predicting(ledger.gpu))
-        evolution.adopt(self._nearby, 0)
+        evolution.adopt(self._nearby(), 0)
         for schedule in evolution.ranking()[:MIN_UNBUILT_LIMIT]:
             if standing is not None and standing.schedule == schedule and ledger.is_current(standing):
                 break

@@ -65,6 +65,17 @@ class Space:
         """The same with the fixed decisions, if that is legal or a shorter ring makes it so."""
         return self._repaired(schedule.but(**self._fixed)) if schedule.rule in self.families else None
 
+    def borrowed(self, schedule: Schedule) -> Schedule | None:
+        """Another workload's, brought within the choices that are searched here, if it is then legal.
+
+        Otherwise a value that was fixed or needed there, such as evict-last, would spread to every winner.
+        """
+        if schedule.rule not in self.families:
+            return None
+        knobs, decisions = self.families[schedule.rule].knobs(self.gemm, self.gpu), schedule.as_dict()
+        within = {name: min(max(decisions[name], min(own)), max(own)) for name, own in knobs.items() if own}
+        return self.conformed(schedule.but(**within))
+
     def completions(self, schedule: Schedule, steps: int = MOST_STEPS) -> Iterator[Schedule]:
         """The same with the fixed decisions, and with whatever other changes those call for."""
         family, gemm = self.families[schedule.rule], self.gemm
