@@ -8,7 +8,7 @@ import pytest
 from tests.support.fake_jobs import FakeJobs, done, make_run, tune
 from tuner.api.ranges import tune_ranges
 from tuner.database import Database, Failure, Outcome, best_records
-from tuner.errors import TunerError
+from tuner.errors import DeviceMemoryError, TunerError
 from tuner.workload import Gemm
 
 GEMMS = [Gemm(32, 64 * size, 128) for size in range(1, 7)]
@@ -116,3 +116,34 @@ def test_an_error_on_one_card_reaches_the_caller(db):
     fleet.measure = lambda *_: 1 / 0
     with pytest.raises(ZeroDivisionError):
         tune(db, GEMMS, fleet)
+
+
+@pytest.mark.parametrize("options", [{}, {"budget_s": 1000}], ids=["one pass", "two passes"])
+@pytest.mark.parametrize("count", [1, 6])
+def test_a_card_that_keeps_failing_leaves_its_shapes_to_the_others(db, options, count):
+    fleet = FakeFleet(2)
+    sick, healthy = fleet.free[-1], fleet.free[0]
+
+    def measure(jobs, _):
+        if jobs is sick:
+            raise DeviceMemoryError("out of memory")
+
+    fleet.measure = measure
+    results = tune(db, GEMMS[:count], fleet, trials=2, **options)
+    assert [each.status for each in results] == ["measured"] * count
+    with Database(db) as database:
+        assert {each.card for each in database.records()} == {healthy.card}
+    assert len(fleet.free) == 2
+
+
+@pytest.mark.parametrize("doomed", [GEMMS[:1], GEMMS], ids=["one", "all"])
+def test_shapes_that_fail_on_every_card_say_so_and_the_run_ends(db, doomed):
+    def measure(_, gemm):
+        if gemm in doomed:
+            raise DeviceMemoryError("out of memory")
+
+    fleet = FakeFleet(3)
+    fleet.measure = measure
+    results = tune(db, GEMMS, fleet, trials=2)
+    assert ["out of memory" in each.reason for each in results] == [gemm in doomed for gemm in GEMMS]
+    assert len(fleet.free) == 3

@@ -1,11 +1,13 @@
 """Runs a list's shapes side by side, one on each card."""
 
 import threading
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Generic, NamedTuple, NoReturn, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 from tuner.database import Database
 from tuner.database.tables import Tables
@@ -13,6 +15,8 @@ from tuner.errors import DatabaseError
 from tuner.jobs import Fleet, Jobs
 from tuner.search.budget import Budget
 
+FAILURES_TO_REST = 2  # in a row. A card that fails at once would otherwise draw most of a list
+MOST_HANDOVERS = 4  # of one item, whose own fault it may be
 _POLL_S = 0.05
 _Item = TypeVar("_Item")
 
@@ -22,6 +26,14 @@ Crew = Jobs | Fleet
 class Lane(NamedTuple):
     database: Database
     jobs: Jobs
+    # Takes an item and whether the card failed on it, and tells whether it is to be drawn again.
+    hands_over: Callable[[Any, bool], bool] = lambda *_: False
+
+
+@dataclass
+class _Health:
+    failures: int = 0
+    rests: bool = False
 
 
 def lanes_of(crew: Crew) -> int:
@@ -53,6 +65,9 @@ class _Dispatcher(Generic[_Item]):
         self._waiting, self._work, self._database, self._fleet = deque(items), work, database, fleet
         self._lock, self._ended = threading.Lock(), threading.Event()
         self._running = self._drawing = 0
+        self._resting: list[Jobs] = []  # kept from the fleet, so that it lends the others
+        self._handovers: Counter[_Item] = Counter()
+        self._unwell = 0  # lanes that rest, or will when their work ends
         self._errors: list[BaseException] = []
         self._abandoned = threading.Event()
 
@@ -64,34 +79,53 @@ class _Dispatcher(Generic[_Item]):
                         self._running, self._drawing = self._running + 1, self._drawing + 1
                     # It ends with the fleet. An exit would cut a daemon off inside SQLite or XGBoost.
                     threading.Thread(target=self._serve, args=(jobs,), daemon=False).start()
+                elif not self._running and self._resting:  # the others are gone
+                    self._unwell -= 1
+                    self._fleet.release(self._resting.pop())
                 elif not self._running and not budget.run_left_s:  # the rest need no card, only their results
                     self._drawing = 1
-                    self._work(self._drawn(), Lane(self._database, _NoJobs()))
+                    self._work(self._drawn(_Health()), Lane(self._database, _NoJobs()))
                 elif self._ended.wait(_POLL_S):
                     self._ended.clear()
         finally:
             self._abandoned.set()
+        for jobs in self._resting:
+            self._fleet.release(jobs)
         if self._errors:
             raise self._errors[0]
 
     def _serve(self, jobs: Jobs) -> None:
+        health = _Health()
         try:
             try:
                 with _LaneDatabase(self._database.path, self._abandoned) as database:
-                    self._work(self._drawn(), Lane(database, jobs))
+                    self._work(self._drawn(health), Lane(database, jobs, partial(self._hand_over, health)))
             finally:
-                self._fleet.release(jobs)
+                (self._resting.append if health.rests else self._fleet.release)(jobs)
         except BaseException as error:
             self._errors.append(error)
         with self._lock:
             self._running -= 1
         self._ended.set()
 
-    def _drawn(self) -> Iterator[_Item]:
-        """A lane leaves when the fleet has lost a card."""
+    def _hand_over(self, health: _Health, item: _Item, has_failed: bool) -> bool:
+        with self._lock:
+            health.failures = (health.failures + 1) * has_failed
+            has_other = health.rests or lanes_of(self._fleet) - self._unwell > 1
+            if not (has_failed and has_other) or self._handovers[item] >= MOST_HANDOVERS:
+                return False
+            if health.failures >= FAILURES_TO_REST and not health.rests:
+                health.rests, self._unwell = True, self._unwell + 1
+            self._handovers[item] += 1
+            self._waiting.append(item)
+            return True
+
+    def _drawn(self, health: _Health) -> Iterator[_Item]:
+        """A lane leaves when its card keeps failing, or when the fleet has lost one."""
         while True:
             with self._lock:
-                if self._abandoned.is_set() or not self._waiting or self._drawing > lanes_of(self._fleet):
+                is_spare = health.rests or self._drawing > lanes_of(self._fleet)
+                if self._abandoned.is_set() or not self._waiting or is_spare:
                     self._drawing -= 1
                     return
                 item = self._waiting.popleft()

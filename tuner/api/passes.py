@@ -83,7 +83,9 @@ class Passes:
         )
         measure = partial(search.measure, run.settings.trials, partial(self._progressed, ledger))
         self._progressed(ledger)
-        self._finish(run.concluded(ledger, measure if run.measures else search.predict))
+        result = run.concluded(ledger, measure if run.measures else search.predict)
+        if not run.is_handed_over(result, lane):
+            self._finish(result)
 
     def _improve(self, agenda: Agenda, gemm: Gemm, lane: Lane) -> None:
         left_s = self._budget.shape_left_s
@@ -105,15 +107,17 @@ class Passes:
                 # A lane that drew ahead near the end would leave other cards idle.
                 is_plenty = lanes_of(self._crew) == 1 or self._shapes_left[gemm] > lanes_of(self._crew)
                 while len(started) > SHAPES_AHEAD * bool(is_plenty and run.budget.run_left_s):
-                    self._finish_brief(*started.popleft())
+                    self._finish_brief(*started.popleft(), lane)
             while started:
-                self._finish_brief(*started.popleft())
+                self._finish_brief(*started.popleft(), lane)
 
-    def _finish_brief(self, ledger: Ledger, search: BriefSearch) -> None:
+    def _finish_brief(self, ledger: Ledger, search: BriefSearch, lane: Lane) -> None:
         run, gemm = self._run, ledger.gemm
         budget = self._budget.part(self._budget.shape_left_s * lanes_of(self._crew) / self._shapes_left[gemm])
         self._progressed(ledger)
         result = run.concluded(ledger, partial(search.finish, budget, partial(self._progressed, ledger)))
+        if run.is_handed_over(result, lane):
+            return
         self._standings[gemm] = Standing(
             result.time_us, ledger.measured, is_over(ledger, run.settings.trials)
         )

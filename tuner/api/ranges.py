@@ -49,7 +49,7 @@ def tune_ranges(
 
 
 def _swept(run: Run, searched: list[Result], sizes: range, lane: Lane, budget: Budget) -> Iterator[Result]:
-    database, jobs = lane
+    database, jobs = lane.database, lane.jobs
     gemm, gpu, environments = searched[0].gemm, run.machine.gpu, run.machine.environments()
     winning = {each.schedule.rule for each in searched if each.schedule}
     beaten = {family.name for family in run.settings.families} - winning

@@ -27,6 +27,7 @@ from tuner.search.space import Space
 from tuner.workload import Gemm
 
 CARD_FAILURES = CudaError, WorkerDiedError, WorkerTimeoutError
+_CARD_FAILED = "the card failed, and a later run can try again: "
 
 
 @dataclass(frozen=True)
@@ -150,12 +151,19 @@ class Run:
             return self._failed(gemm, "the budget ran out before it had a record")
         return self._failed(gemm, ledger.explain_failures())
 
+    def is_handed_over(self, result: Result, lane: Lane) -> bool:
+        """Whether another card is to try the shape, since this one failed."""
+        has_failed = result.reason.startswith(_CARD_FAILED)
+        if is_handed_over := lane.hands_over(result.gemm, has_failed):
+            self.listener.warned(f"{result.gemm} is tried again: {result.reason.removeprefix(_CARD_FAILED)}")
+        return is_handed_over
+
     def _failed(self, gemm: Gemm, reason: str) -> Result:
         return Result(gemm=gemm, gpu=self.machine.gpu.name, status="failed", reason=reason)
 
 
 def card_failure(error: Exception) -> str:
-    return f"the card failed, and a later run can try again: {error}"
+    return f"{_CARD_FAILED}{error}"
 
 
 def _not_served(record: Record, own: list[Record]) -> str:
