@@ -4,7 +4,6 @@ import os
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from random import Random
 from typing import NamedTuple
 
 from tuner.api.machine import Machine
@@ -14,7 +13,7 @@ from tuner.database import Database, Record, Status, Trial, best_records
 from tuner.errors import MissingRecordError
 from tuner.hardware import Gpu, names_card
 from tuner.plan import Schedule, ceil_div
-from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.families import FAMILIES, completed, family_of
 from tuner.search.estimate import estimate
 from tuner.workload import Gemm
 
@@ -72,13 +71,13 @@ def leaders(
         every, stored = database.trials(gemm, gpu), database.records(gemm, gpu)
         newest = {trial.schedule.rule: trial.environment for trial in every}
         comparable = [trial for trial in every if trial.environment == newest[trial.schedule.rule]]
-        trials = {_completed(trial.schedule): trial for trial in comparable}  # a schedule's last trial stands
+        trials = {completed(trial.schedule): trial for trial in comparable}  # a schedule's last trial stands
         times = {schedule: trial.time_us for schedule, trial in trials.items() if trial.time_us is not None}
         ranked = sorted(times, key=times.__getitem__)
         if not times and any(record.status is Status.PREDICTED for record in stored):
             ranked = [each for each in _model_ranking(database, gemm, gpu, machine) if each not in trials]
     by_rank = sorted(stored, key=lambda record: record.rank, reverse=True)
-    records, served = {_completed(record.schedule): record for record in by_rank}, best_records(stored)
+    records, served = {completed(record.schedule): record for record in by_rank}, best_records(stored)
     ranks = {schedule: rank for rank, schedule in enumerate(ranked, 1)}
     rows = [
         replace(
@@ -109,10 +108,6 @@ def _subject(database: Database, gemm: Gemm, machine: Machine, target: str | Non
     return gemm, (here or cards)[-1]
 
 
-def _completed(schedule: Schedule) -> Schedule:
-    return family_of(schedule).completed(schedule)
-
-
 def _model_ranking(database: Database, gemm: Gemm, gpu: Gpu, machine: Machine) -> list[Schedule]:
     """As a prediction with the default seed would rank them today."""
     from tuner.search.evolution import Evolution
@@ -123,9 +118,7 @@ def _model_ranking(database: Database, gemm: Gemm, gpu: Gpu, machine: Machine) -
 
     space = Space(gemm, gpu, list(FAMILIES.values()))
     history = Ledger(database, space, machine.environments()).history()
-    return Evolution(
-        space, CostModel(history, 0, prior_for_predicting(gpu)), Random(f"0 {gemm.key}")
-    ).ranking()
+    return Evolution(space, CostModel(history, 0, prior_for_predicting(gpu)), space.random(0)).ranking()
 
 
 def _leader(gemm: Gemm, gpu: Gpu, schedule: Schedule, record: Record | None) -> Leader:

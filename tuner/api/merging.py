@@ -13,7 +13,7 @@ from tuner.database.rows import Dated, StoredComparison
 from tuner.database.standings import Conventions
 from tuner.plan import Schedule
 from tuner.report.comparison import Comparison
-from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.families import FAMILIES, completed
 from tuner.search.safe import checked_workload
 
 Counts = Counter[tuple[str, bool]]  # by table, and by whether the row changed anything
@@ -60,4 +60,4 @@ def _check(dated: Dated) -> None:
 def _completed(schedule: Schedule) -> Schedule:
     if schedule.rule not in FAMILIES:
         raise ValueError(f"{schedule.rule!r} is no rule family")
-    return family_of(schedule).completed(schedule)
+    return completed(schedule)

@@ -60,7 +60,7 @@ def _swept(run: Run, searched: list[Result], sizes: range, lane: Lane, budget: B
 
     restorer = Restorer(database, run.machine, jobs, run.listener.noted)
     restorer.rebuild(restorer.waiting_within(gemm, sizes), run.budget)
-    measured = (each for each in database.records(gpu=gpu) if each.status is Status.MEASURED)
+    measured = (each for each in database.records_near(gemm, gpu) if each.status is Status.MEASURED)
     records = best_records(each for each in measured if each.gemm.any_m == gemm.any_m)
     unstored = [each.schedule for each in searched if each.schedule and each.reason]
     proposer = Proposer(

@@ -13,8 +13,7 @@ from tuner.jobs import Jobs
 from tuner.measure.referee import bytes_needed, memory_shortage
 from tuner.measure.worker import WorkerDiedError, WorkerError, WorkerTimeoutError
 from tuner.plan import Kernel
-from tuner.report.sizes import covered_m
-from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.families import FAMILIES, completed
 from tuner.search.final import blame_the_card, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.safe import checked_workload
@@ -57,7 +56,7 @@ def select(
     winners = [record for record in records if record.status is not Status.SAFE]
     safe = [record for record in records if record.status is Status.SAFE]
     if ranges is not None:
-        winners = [r for r in winners if any(_overlap(covered_m(r), sizes) for sizes in ranges)]
+        winners = [r for r in winners if any(_overlap(r.covered_m, sizes) for sizes in ranges)]
     named = set(gemms)
     subjects = [record.gemm if ranges is None else record.gemm.any_m for record in winners]
     winners = [record for record, gemm in zip(winners, subjects, strict=True) if gemm in named or not named]
@@ -78,7 +77,7 @@ class Verifier:
         settled = defaultdict(list)
         for record in (*self._database.records(gpu=self._gpu), *self._database.safe_records(gpu=self._gpu)):
             if record.status is not Status.PREDICTED:
-                settled[record.gemm.any_m, record.status is Status.SAFE].append(covered_m(record))
+                settled[record.gemm.any_m, record.status is Status.SAFE].append(record.covered_m)
         for group in groups_of(records):
             gemm, is_safe = group[0].gemm, group[0].status is Status.SAFE
             if self._machine.absence:
@@ -170,7 +169,7 @@ class Verifier:
         return replace(
             record,
             gpu=self._gpu,
-            schedule=family_of(record.schedule).completed(record.schedule),
+            schedule=completed(record.schedule),
             environment=environment,
             status=Status.SAFE if record.status is Status.SAFE else Status.MEASURED,
             trials=record.trials if trials_stand else 0,

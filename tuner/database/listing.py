@@ -20,7 +20,7 @@ def winning_schedules(database: Database, gpu: Gpu) -> Iterator[tuple[Gemm, Sche
         rows = database.tables.run(_WINNERS, gpu.key)
     for key, schedule in rows:
         with suppress(*columns.DAMAGE):
-            yield Gemm.from_key(key), Schedule.from_json(json.loads(schedule))
+            yield columns.gemm_of(key), Schedule.from_json(json.loads(schedule))
 
 
 def enter_in_order(database: Database, gemms: Iterable[Gemm], gpu: Gpu) -> None:

@@ -84,6 +84,11 @@ class Record:
         return rank_of(self.status, self.time_us)
 
     @property
+    def covered_m(self) -> range:
+        """The M that it was measured to be the pick for."""
+        return range(self.first_m or self.gemm.m, self.gemm.m + 1)
+
+    @property
     def is_built(self) -> bool:
         """Otherwise it was imported, or its binary was damaged, and it is not served."""
         return self.kernel is not NO_KERNEL

@@ -73,11 +73,11 @@ class Database:
         """The winners, in the order in which their workloads were first tuned."""
         return self._records(gemm, gpu, "status != 'safe'")
 
-    def records_near(self, gemm: Gemm) -> list[Record]:
+    def records_near(self, gemm: Gemm, gpu: Gpu | None = None) -> list[Record]:
         """The winners with its N and K, among which are all that could serve it."""
         sizes = "json_extract(key, '$.n') = ? AND json_extract(key, '$.k') = ?"
         condition = f"status != 'safe' AND workload IN (SELECT id FROM workloads WHERE {sizes})"
-        return self._records(None, None, condition, gemm.n, gemm.k)
+        return self._records(None, gpu, condition, gemm.n, gemm.k)
 
     def safe_records(self, gemm: Gemm | None = None, gpu: Gpu | None = None) -> list[Record]:
         """Each is stored under the `any_m` of its workloads."""

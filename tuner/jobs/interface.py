@@ -8,6 +8,8 @@ from tuner.database import Failure
 from tuner.plan import Kernel, Schedule
 from tuner.workload import Gemm
 
+MAX_CARDLESS_LANES = 8  # their searches share one interpreter
+
 
 class Jobs(Protocol):
     """All for one kind of card. A candidate's failure is a result; a future raises only for other causes."""

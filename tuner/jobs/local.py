@@ -8,10 +8,8 @@ from typing import Self
 from tuner.hardware import Gpu
 from tuner.jobs.builders import MAX_SLOTS_PER_CARD, Builders, slots_for
 from tuner.jobs.card import Card
-from tuner.jobs.interface import Jobs
+from tuner.jobs.interface import MAX_CARDLESS_LANES, Jobs
 from tuner.jobs.lane import Lane
-
-MAX_CARDLESS_LANES = 8  # their searches share one interpreter
 
 
 class LocalJobs(Lane):

@@ -15,7 +15,6 @@ from tuner.report.baselines.cutlass.scope import out_of_scope
 from tuner.report.comparison import BASELINES, Entry, Role, Timing
 from tuner.report.field import Field, cause, nearest_field
 from tuner.report.pick import CUBLASLT, CUTLASS, Guest, Pick
-from tuner.report.sizes import covered_m
 from tuner.rules.families import describe
 from tuner.workload import Gemm
 
@@ -103,7 +102,7 @@ class Contest:
         written, wanted = record.gemm.out_dtype, self._gemm.out_dtype
         cases = {
             f"it writes {written}, not {wanted}": written != wanted,
-            BORROWED: self._gemm.m not in covered_m(record),
+            BORROWED: self._gemm.m not in record.covered_m,
         }
         return Entry(
             describe(record.schedule), remarks=tuple(text for text, applies in cases.items() if applies)

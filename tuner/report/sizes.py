@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from random import Random
 
-from tuner.database import Record
 from tuner.errors import InputError
 from tuner.shapes.m_ranges import m_ranges
 
@@ -55,11 +54,6 @@ class Sampling:
         drawn = random_m(self.ranges, self.samples, self.seed, logarithmic=True, without=taken)
         chosen = dict.fromkeys(sides, True) | dict.fromkeys([*self.single_m, *drawn], False)
         return dict(sorted(chosen.items()))
-
-
-def covered_m(record: Record) -> range:
-    """The M that it was measured to be the pick for."""
-    return range(record.first_m or record.gemm.m, record.gemm.m + 1)
 
 
 def random_m(

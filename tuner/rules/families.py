@@ -18,6 +18,11 @@ def family_of(schedule: Schedule) -> Family:
     return FAMILIES[schedule.rule]
 
 
+def completed(schedule: Schedule) -> Schedule:
+    """With the defaults of decisions that are newer than it."""
+    return family_of(schedule).completed(schedule)
+
+
 def describe(schedule: Schedule) -> str:
     return family_of(schedule).describe(schedule)
 

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from random import Random
 from typing import Self
 
 from tuner.database import Record, Status
@@ -13,7 +12,6 @@ from tuner.search.budget import Budget
 from tuner.search.descent import LEAST_GAIN
 from tuner.search.evolution import Evolution
 from tuner.search.explore import Explorer, is_over
-from tuner.search.features import features_of
 from tuner.search.final import BRIEF_RACE_SHARE, FINAL_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
@@ -46,7 +44,7 @@ class Scout:
         model, earlier = self._model.copy(), ledger.earlier_winners()
 
         def explorer() -> Explorer:
-            random = Random(f"{self._seed} {ledger.gemm.key}")
+            random = ledger.space.random(self._seed)
             evolution = Evolution(ledger.space, model, random, tries_every_family=False)
             return Explorer(ledger, self._jobs, trials, evolution, earlier, nearby)
 
@@ -114,8 +112,8 @@ class Offer:
         record, fitted = ledger.best_record(Status.MEASURED), ledger.space.borrowed(schedule)
         offered = []
         if record is not None and fitted is not None and ledger.measured < trials:
-            own, other = (features_of(ledger.gemm, each, ledger.gpu) for each in (record.schedule, fitted))
-            offered = [fitted] if other.estimate_us <= PROMISING * own.estimate_us else []
+            own, other = map(ledger.space.estimate_us, (record.schedule, fitted))
+            offered = [fitted] if other <= PROMISING * own else []
         self._probe = Probe(ledger, jobs, offered)
 
     def finish(self, budget: Budget) -> Record | None:

@@ -67,8 +67,7 @@ class ConstrainedLedger(Ledger):
         return is_firm or bool(self.database.records(self.gemm, self.gpu))
 
     def _serving(self, allow_predicted: bool) -> Record | None:
-        near = [each for each in self.database.records_near(self.gemm) if each.gpu.key == self.gpu.key]
-        catalogue = Catalogue(near, "", allow_predicted)
+        catalogue = Catalogue(self.database.records_near(self.gemm, self.gpu), "", allow_predicted)
         try:
             return offer_for(catalogue, self.gemm, self.gpu).span.record
         except MissingRecordError:

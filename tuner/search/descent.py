@@ -6,7 +6,6 @@ All of it follows from the ledger, so a later run with the same limit comes to t
 from typing import NamedTuple
 
 from tuner.plan import Schedule
-from tuner.search.features import features_of
 from tuner.search.ledger import Ledger
 
 LEAST_GAIN = 0.005  # a smaller one is within a short timing's noise
@@ -38,13 +37,9 @@ def untried_neighbours(ledger: Ledger, lead: Lead) -> list[Schedule]:
     """Those that stand a chance."""
     if lead.schedule is None:
         return []
-
-    def estimate_us(schedule: Schedule) -> float:
-        return features_of(ledger.gemm, schedule, ledger.gpu).estimate_us
-
-    limit_us = HOPELESS * estimate_us(lead.schedule)
+    limit_us = HOPELESS * ledger.space.estimate_us(lead.schedule)
     untried = (each for each in ledger.space.neighbours(lead.schedule) if each not in ledger.trials)
-    return [each for each in untried if estimate_us(each) <= limit_us]
+    return [each for each in untried if ledger.space.estimate_us(each) <= limit_us]
 
 
 def has_converged(ledger: Ledger, trials: int) -> bool:

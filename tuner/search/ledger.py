@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tuner.database import Database, Environment, Failure, Outcome, Record, Status, Trial, best_records
 from tuner.plan import Schedule
-from tuner.rules.families import family_of
+from tuner.rules.families import completed
 from tuner.search.constraint import rules_of
 from tuner.search.features import features_of
 from tuner.search.model import Sample
@@ -143,4 +143,4 @@ class Ledger:
 
 
 def _completed(row: _Row) -> _Row:
-    return replace(row, schedule=family_of(row.schedule).completed(row.schedule))
+    return replace(row, schedule=completed(row.schedule))

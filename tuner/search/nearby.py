@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tuner.plan import Schedule
-from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.families import FAMILIES, completed
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -37,7 +37,7 @@ class Winners:
     def add(self, gemm: Gemm, schedule: Schedule) -> None:
         if schedule.rule in FAMILIES:
             with suppress(TypeError):  # it has a decision that this release lacks
-                self._known[schedule.rule][gemm] = _place(gemm), family_of(schedule).completed(schedule)
+                self._known[schedule.rule][gemm] = _place(gemm), completed(schedule)
 
     def near(self, space: Space) -> list[Schedule]:
         """Each made to fit the space, the nearest first."""

@@ -19,7 +19,7 @@ from tuner.errors import InputError
 from tuner.hardware import Gpu
 from tuner.measure import stopwatch
 from tuner.plan import Schedule
-from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.families import FAMILIES, completed
 from tuner.search.features import features_of
 from tuner.search.model import Sample
 from tuner.workload import Gemm
@@ -132,7 +132,7 @@ def _empty_pool(row: dict[str, Any]) -> Pool:
 
 def _schedule(data: dict[str, Any]) -> Schedule:
     schedule = Schedule.from_json(data)
-    return family_of(schedule).completed(schedule)
+    return completed(schedule)
 
 
 def _time_us(value: float) -> float:

@@ -3,13 +3,12 @@
 from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
-from random import Random
 from typing import NamedTuple
 
 from tuner.database import Failure
 from tuner.jobs import Jobs
 from tuner.plan import Kernel, Schedule, ceil_div
-from tuner.rules.families import family_of
+from tuner.rules.families import completed, family_of
 from tuner.search.estimate import estimate
 from tuner.search.evolution import Evolution
 from tuner.search.finalists import close_trials, heat_scores
@@ -38,7 +37,7 @@ class Proposer:
     """Chooses what a probe tries: winners at other M, which `known` collects, and the model's picks."""
 
     def __init__(self, known: list[Schedule], trials: int, seed: int) -> None:
-        self.known, self._seed = [family_of(each).completed(each) for each in known], seed
+        self.known, self._seed = [completed(each) for each in known], seed
         self._new_trials = ceil_div(trials, PROBES_TO_A_SEARCH)
         self._probes = 0
 
@@ -46,7 +45,7 @@ class Proposer:
         if self._probes % PROBES_TO_A_FIT == 0:
             self._model = CostModel(ledger.history(), self._seed, prior_for_searching(ledger.gpu))
         self._probes += 1
-        evolution = Evolution(ledger.space, self._model, Random(f"{self._seed} {ledger.gemm.key}"))
+        evolution = Evolution(ledger.space, self._model, ledger.space.random(self._seed))
         for failed in ledger.trials.keys() - ledger.times_us().keys():
             evolution.take(failed)
         latest = evolution.adopt(self.known[-1:], 1)

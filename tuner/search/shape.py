@@ -1,7 +1,6 @@
 """Tunes one workload: by measuring where there is a card, and by the model alone where there is none."""
 
 from collections.abc import Callable, Sequence
-from random import Random
 
 from tuner.database import Failure, Record, Status
 from tuner.jobs import Jobs
@@ -73,4 +72,4 @@ class ShapeSearch:
 
     def _evolution(self, prior: Prior | None) -> Evolution:
         model = CostModel(self._ledger.history(), self._seed, prior)
-        return Evolution(self._space, model, Random(f"{self._seed} {self._ledger.gemm.key}"))
+        return Evolution(self._space, model, self._space.random(self._seed))

@@ -12,7 +12,7 @@ import xgboost
 from tuner.errors import InputError
 from tuner.hardware import TARGETS, Gpu
 from tuner.plan import Schedule
-from tuner.rules.families import family_of
+from tuner.rules.families import completed
 from tuner.search.features import features_of
 from tuner.search.model import Prior
 from tuner.workload import Gemm
@@ -69,7 +69,7 @@ class Trained(NamedTuple):
 def features_digest() -> str:
     """Of the features' values on fixed schedules, so that a new meaning shows as well as a new column."""
     probes = [
-        features_of(gemm, family_of(schedule).completed(schedule), TARGETS[target])
+        features_of(gemm, completed(schedule), TARGETS[target])
         for gemm in _PROBED_WORKLOADS
         for target, schedule in _PROBED_SCHEDULES
     ]

@@ -11,6 +11,7 @@ from tuner.plan import Schedule
 from tuner.rules.family import Family
 from tuner.search.completion import MOST_STEPS, completions, spread
 from tuner.search.constraint import FREE, Constraint
+from tuner.search.estimate import estimate
 from tuner.workload import Gemm
 
 _SECOND_CHANGE_ODDS = 0.4
@@ -37,6 +38,14 @@ class Space:
             for name, family in self.families.items()
         }
         self._neighbours: dict[Schedule, list[Schedule]] = {}
+
+    def random(self, seed: int) -> Random:
+        """Each workload has its own, so that its search does not depend on the order of a list."""
+        return Random(f"{seed} {self.gemm.key}")
+
+    def estimate_us(self, schedule: Schedule) -> float:
+        footprint = self.families[schedule.rule].footprint(self.gemm, schedule, self.gpu)
+        return estimate(self.gemm, footprint, self.gpu).time_us
 
     def keeps(self, schedule: Schedule) -> bool:
         """Whether it is of a family that is searched, and has the fixed decisions."""

@@ -95,7 +95,7 @@ class Sweep:
         return min([sizes[-1], *(record.gemm.m for record in self._records if record.gemm.m >= m)])
 
     def _covering(self, m: int) -> Record | None:
-        around = (each for each in self._records if (each.first_m or each.gemm.m) <= m <= each.gemm.m)
+        around = (each for each in self._records if m in each.covered_m)
         unbeaten = (each for each in around if each.schedule.rule not in self._beaten)
         return next((each for each in unbeaten if self._ledger_at(each.gemm.m).stands(each)), None)
 

@@ -17,11 +17,11 @@ from tuner.errors import TunerError
 from tuner.jobs.builders import MAX_SLOTS_PER_CARD
 from tuner.jobs.cluster.member import Member
 from tuner.jobs.cluster.roster import Roster, Spawn
+from tuner.jobs.interface import MAX_CARDLESS_LANES
 from tuner.measure.worker import WorkerDiedError
 from tuner.plan import Kernel, Schedule
 from tuner.workload import Gemm
 
-MAX_BUILDER_LANES = 8  # one process searches for them all
 MAX_LOSSES = 3  # a job that has seen so many workers die is taken for the cause
 CARD_DEPTH = 4  # the next measurements are already on the worker, since a round trip can take longer than one
 
@@ -87,7 +87,7 @@ class Dispatcher:
     def lanes(self) -> int:
         if self._roster.measures:
             return max(len(self._cards), 1)
-        return max(min(sum(self._builders.values()), MAX_BUILDER_LANES), 1)
+        return max(min(sum(self._builders.values()), MAX_CARDLESS_LANES), 1)
 
     def take(self) -> Lane | None:
         with self._lock:
