@@ -16,7 +16,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from distributed import Client, get_task_stream
@@ -42,7 +42,7 @@ def wall_s(arguments, folder, fake, *options):
     command = [sys.executable, "-c", prelude + "from tuner.cli import tune_gemm; tune_gemm()"]
     command += [*arguments.lists, "--db", folder / "records.db", *options]
     command += ["--trials", arguments.trials] if arguments.trials else []
-    folder.mkdir()
+    folder.mkdir(parents=True)
     environment = os.environ | {"TUNER_CACHE": str(folder), "PYTHONPATH": str(ROOT)}
     started = time.perf_counter()
     if subprocess.run(command, env=environment, stdout=sys.stderr).returncode:
@@ -130,8 +130,13 @@ def main():
     parser.add_argument("--trials")
     parser.add_argument("--fake", action="store_true")
     parser.add_argument("--overhead", action="store_true", help="time Dask's round trip for one job")
+    parser.add_argument("--keep", type=Path, help="a new folder for both databases and the workers' logs")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
+    if arguments.keep and arguments.keep.exists():
+        parser.error(f"{arguments.keep} exists, and both runs must start from nothing")
+    with (
+        nullcontext(arguments.keep.absolute()) if arguments.keep else tempfile.TemporaryDirectory() as folder
+    ):
         try:
             overhead(Path(folder)) if arguments.overhead else compare(arguments, Path(folder))
         except TunerError as error:
