@@ -50,7 +50,7 @@ class Log:
             gemm,
             environment=self.environments[schedule.rule],
             schedule=schedule.to_json(),
-            time_us=None if failed else result,
+            time_us=None if failed else rounded(result),
             outcome=result.outcome if failed else Outcome.TIMED,
             detail=result.detail if failed else "",
             rules=[],
@@ -71,6 +71,11 @@ class Log:
                 self.rows[gemm].append(row)
         elif row["environment"] == self.environments[row["schedule"]["rule"]] and row["outcome"] != "aborted":
             self.times_us[gemm][Schedule.from_json(row["schedule"])] = row["time_us"]
+
+
+def rounded(time_us):
+    """Further digits are noise, and would be most of a compressed log."""
+    return float(f"{time_us:.4g}")
 
 
 def kernel_class(gemm):

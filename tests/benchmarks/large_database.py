@@ -10,11 +10,13 @@ import json
 import lzma
 import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
 
 import tuner
+from tests.support.released import released
 from tuner.api.machine import Machine
 from tuner.api.stored import best_record, listed_records
 from tuner.database import Database, Outcome, Trial, columns
@@ -42,8 +44,8 @@ def make(path, shapes, trials, schedules):
 
     The oldest trial is another card's, which is the worst case for finding a card's newest.
     """
-    with Database(ROOT / "tests/data/format-1.sqlite") as released:
-        models = released.records()
+    with tempfile.TemporaryDirectory() as folder, Database(released(1, Path(folder, "db"))) as database:
+        models = database.records()
     with Database(path, create=True) as database, (tables := database.tables).transaction():
         trial = Trial(GEMM, A100, models[0].schedule, models[0].environment, Outcome.TIMED, 9.0)
         tables.insert("trials", tables.context(trial) | columns.of_trial(trial))

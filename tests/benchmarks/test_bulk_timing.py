@@ -56,7 +56,8 @@ def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
     assert collect(GEMMS, Log(path, MACHINE, "trial"), FakeJobs(built.append), Budget(None), 24) == 0
     pools = read_pools([path]).searched
     assert [(pool.gemm, len(pool.times_us)) for pool in pools] == [(gemm, 24) for gemm in GEMMS]
-    assert all(us == made_up_us(pool.gemm, each) for pool in pools for each, us in pool.times_us.items())
+    for pool in pools:
+        assert pool.times_us == pytest.approx({s: made_up_us(pool.gemm, s) for s in pool.times_us}, rel=5e-4)
     assert len(built) <= 36
     assert max(Counter(each for each in built if each.rule == "wgmma").values()) == 1
 

@@ -1,15 +1,14 @@
-"""A file of each released format opens whole. These files are never regenerated."""
+"""A file of each released format opens whole."""
 
 import json
-import shutil
 import sqlite3
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 import tuner
+from tests.support.released import released
 from tuner.database import Database, Outcome, Status, best_records
 from tuner.database.jsonl import json_lines
 from tuner.errors import DatabaseError
@@ -27,7 +26,7 @@ PROMISED = replace(GEMM, constant_b=True)
 
 @pytest.fixture
 def path(tmp_path):
-    return Path(shutil.copy(Path(__file__).parents[1] / "data/format-1.sqlite", tmp_path))
+    return released(1, tmp_path / "records.db")
 
 
 def marked_format(path):
@@ -121,7 +120,7 @@ def test_a_write_that_fails_leaves_format_1_unmarked(path):
 
 def test_format_2_keeps_its_promised_records_its_trials_and_its_report(tmp_path):
     gemm = tuner.Gemm(16, 4096, 4096, "bfloat16", b_layout="nk", constant_b=True)
-    path = shutil.copy(Path(__file__).parents[1] / "data/format-2.sqlite", tmp_path)
+    path = released(2, tmp_path / "records.db")
     with Database(path) as database:
         records = {record.schedule.rule: record for record in database.records(gemm, H200)}
         assert [trial.outcome for trial in database.trials(gemm, H200)] == [Outcome.TIMED] * 5
@@ -136,7 +135,7 @@ def test_format_2_keeps_its_promised_records_its_trials_and_its_report(tmp_path)
 
 
 def test_format_3_keeps_its_workloads_and_a_call_has_all_that_their_plans_read(tmp_path):
-    path = shutil.copy(Path(__file__).parents[1] / "data/format-3.sqlite", tmp_path)
+    path = released(3, tmp_path / "records.db")
     with Database(path) as database:
         records = database.records()
     assert {record.gemm: len(record.kernel.cubin) for record in records} == {
@@ -159,7 +158,7 @@ def test_format_3_keeps_its_workloads_and_a_call_has_all_that_their_plans_read(t
 
 
 def test_format_4_keeps_its_sweep_its_safe_invariant_and_unbuilt_records_and_the_rest(tmp_path):
-    path = Path(shutil.copy(Path(__file__).parents[1] / "data/format-4.sqlite", tmp_path))
+    path = released(4, tmp_path / "records.db")
     before, gemm = path.read_bytes(), tuner.Gemm(16, 4096, 4096, "bfloat16", b_layout="nk")
     invariant = replace(gemm, n=256, k=128, batch_invariant=True)
     with Database(path) as database:
@@ -194,7 +193,7 @@ def test_format_4_keeps_its_sweep_its_safe_invariant_and_unbuilt_records_and_the
 
 def test_format_4_serves_each_m_from_the_record_that_it_did(tmp_path, monkeypatch):
     monkeypatch.setattr(server, "gpu_at", lambda _: H200)
-    path = shutil.copy(Path(__file__).parents[1] / "data/format-4.sqlite", tmp_path)
+    path = released(4, tmp_path / "records.db")
     kernels, gemm = (
         tuner.load(path, allow_predicted=True),
         tuner.Gemm(1, 4096, 4096, "bfloat16", b_layout="nk"),

@@ -1,7 +1,6 @@
 """Made-up rows with dates of a test's choosing."""
 
 import json
-import shutil
 from pathlib import Path
 
 from tests.core.test_database import execute
@@ -47,7 +46,3 @@ def undated(lines):
 def unbuilt(path):
     with Database(path) as database:
         return database.unbuilt_records()
-
-
-def released(number, path):
-    return Path(shutil.copy(ROOT / f"tests/data/format-{number}.sqlite", path))

@@ -8,7 +8,8 @@ from contextlib import closing
 import pytest
 
 from tests.core.test_database import execute
-from tests.database.rows import add, exported, released, unbuilt
+from tests.database.rows import add, exported, unbuilt
+from tests.support.released import released
 from tests.verify.stored import Card, contents, record, store
 from tuner.database import Database
 

@@ -15,8 +15,9 @@ from dataclasses import replace
 import pytest
 
 from tests.core.test_database import execute
-from tests.database.rows import ROOT, add, exported, released, trial
+from tests.database.rows import ROOT, add, exported, trial
 from tests.support.fake_jobs import FakeJobs, tune
+from tests.support.released import released
 from tests.verify.stored import FAST, GEMM, contents, record, store
 from tuner.api.merging import merge_databases
 from tuner.cache import cache_path, staged

@@ -12,7 +12,8 @@ from dataclasses import replace
 import pytest
 
 import tuner
-from tests.database.rows import ROOT, add, exported, released, trial, unbuilt, undated
+from tests.database.rows import ROOT, add, exported, trial, unbuilt, undated
+from tests.support.released import released
 from tests.verify.stored import FAST, GEMM, SAFE, SLOW, contents, record, store, swept
 from tuner.database import Database, Outcome, exports, merge
 from tuner.database import store as store_module
