@@ -23,7 +23,7 @@ from distributed import Client, get_task_stream
 
 from tests.cluster import fakes
 from tests.cluster.driving import GEMM, lane_of, new_uuid
-from tests.cluster.rig import ROOT, Rig
+from tests.cluster.rig import PYTHON_PATH, Rig
 from tuner.database import Database, Failure, Status, best_records
 from tuner.errors import TunerError
 from tuner.jobs.builders import Builders, slots_for
@@ -43,7 +43,7 @@ def wall_s(arguments, folder, fake, *options):
     command += [*arguments.lists, "--db", folder / "records.db", *options]
     command += ["--trials", arguments.trials] if arguments.trials else []
     folder.mkdir(parents=True)
-    environment = os.environ | {"TUNER_CACHE": str(folder), "PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"TUNER_CACHE": str(folder), "PYTHONPATH": PYTHON_PATH}
     started = time.perf_counter()
     if subprocess.run(command, env=environment, stdout=sys.stderr).returncode:
         sys.exit("error: tune-gemm failed")

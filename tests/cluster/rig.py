@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 
 ROOT = Path(__file__).parents[2]
+PYTHON_PATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
 LOOPBACK = "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"
 WITHOUT_TUNER = "import sys; sys.modules['tuner'] = None"
 
@@ -84,8 +85,7 @@ class Rig:
     def _start(self, name, *arguments, **environment):
         home = self.folder / name
         home.mkdir()
-        path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
-        environment |= {"TUNER_CACHE": str(home), "TMPDIR": str(home), "PYTHONPATH": path}
+        environment |= {"TUNER_CACHE": str(home), "TMPDIR": str(home), "PYTHONPATH": PYTHON_PATH}
         with (home / "log").open("w") as log:
             self.processes[name] = psutil.Popen(
                 [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK],
