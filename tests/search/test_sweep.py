@@ -15,7 +15,8 @@ from tuner.hardware import H100
 from tuner.plan import Schedule
 from tuner.rules.families import FAMILIES, family_of
 from tuner.runtime.spans import span_at, spans_of
-from tuner.search.probe import step_end
+from tuner.search.ledger import Ledger
+from tuner.search.probe import Probe, step_end
 from tuner.search.space import Space
 from tuner.search.sweep import anchors
 from tuner.workload import Gemm
@@ -58,10 +59,21 @@ def test_a_step_ends_with_its_last_wave(m, end):
     assert step_end(space, wgmma(128, 256, 64, 4, consumers=2, cluster_m=2)) == end
 
 
+@pytest.mark.parametrize(("k", "lead", "tile_n"), [(4096, 1.02, 256), (4096, 1.06, 128), (64, 1.02, 128)])
+def test_at_the_power_limit_a_probe_gives_up_a_small_lead_for_a_larger_tile(db, k, lead, tile_n):
+    small, large = wgmma(128, 128, 64, 4, consumers=2), wgmma(128, 256, 64, 4, consumers=2, cluster_m=2)
+    times = {small: 100.0, large: 100.0 * lead}
+    space = Space(replace(GEMM, m=2048, k=k), H100, [FAMILIES["wgmma"]])
+    with Database(db, create=True) as database:
+        ledger = Ledger(database, space, MACHINE.environments())
+        winner = Probe(ledger, FakeJobs(on_measure=times.get, on_heat=times.get), times).winner()
+    assert winner.schedule.as_dict()["tile_n"] == tile_n
+
+
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
     results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
     assert covered(results) == list(sizes)
-    assert 2 < len(results) < 12
+    assert 2 < len(results) < 18
     assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
     served = [span for span in spans(db) if span.is_tuned]
     assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [

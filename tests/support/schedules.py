@@ -51,6 +51,8 @@ def wgmma_variety(dtype):
         wgmma(128, 256, k, 4, consumers=2, cluster_m=2, stream_k=1, dependent_launch=1),
         wgmma(32 + odd, 128, k, 4, swap=1, stream_k=1, residents=2, load_b=Load.COPIES),
         wgmma(64, 80, 2 * k, 4, load_a=Load.COPIES, load_b=Load.COPIES, dependent_launch=1),
+        wgmma(208, 256, k, 3, swap=1, consumers=2, cluster_n=2, dependent_launch=1),
+        wgmma(128, 208, k, 4, consumers=2, ping_pong=1),
         *wgmma_for_any_n(dtype),
     ]
 

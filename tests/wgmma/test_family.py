@@ -1,3 +1,6 @@
+import re
+from dataclasses import replace
+
 import pytest
 
 from tests.support.schedules import wgmma, wgmma_early_loads, wgmma_for_any_rows, wgmma_variety
@@ -26,6 +29,21 @@ def test_each_part_compiles_cleanly_within_its_register_estimate(index):
     assert f"m64n{Decisions.of(schedule).columns}{types}" in source.cuda
     assert (binary.spilled_bytes, binary.slowdowns) == (0, [])
     assert binary.registers <= WGMMA.footprint(gemm, schedule, H100).registers
+
+
+@pytest.mark.parametrize(("width", "producer", "consumer"), [(192, 40, 232), (208, 24, 240)])
+def test_only_the_widest_tiles_take_more_of_the_producers_registers(width, producer, consumer):
+    cuda = source_of(GEMM, wgmma(256, width, 64, 3, consumers=2), H100).cuda
+    assert re.findall(r"setmaxnreg\.(\w+)\S* (\d+)", cuda) == [("dec", str(producer)), ("inc", str(consumer))]
+
+
+@pytest.mark.parametrize(
+    ("columns", "decisions"),
+    [({"batch": 2}, {}), ({"epilogue": "gelu"}, {}), ({}, {"stream_k": 1}), ({}, {"load_a": Load.COPIES})],
+)
+def test_the_widest_tiles_have_no_registers_for_other_work(columns, decisions):
+    gemm, schedule = replace(GEMM, **columns), wgmma(256, 208, 64, 3, consumers=2, **decisions)
+    assert "registers a thread" in "".join(WGMMA.violations(gemm, schedule, H100))
 
 
 def test_sizes_and_launch_decisions_do_not_change_the_binary():

@@ -2,8 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from random import Random
+
+import numpy as np
 
 from tuner.plan import Schedule
 from tuner.search.features import Features, features_of
@@ -28,9 +30,15 @@ _SOURCES = (*_MOSTLY, "unseen", *_MOSTLY, "chance")
 
 class Evolution:
     def __init__(
-        self, space: Space, model: CostModel, random: Random, tries_every_family: bool = True
+        self,
+        space: Space,
+        model: CostModel,
+        random: Random,
+        tries_every_family: bool = True,
+        handicap: Callable[[Space, Schedule], float] | None = None,
     ) -> None:
-        self._space, self._model, self._random = space, model, random
+        """`handicap` multiplies the time that the model expects."""
+        self._space, self._model, self._random, self._handicap = space, model, random, handicap
         self._features: dict[Schedule, Features] = {}
         self._taken: set[Schedule] = set()
         self._tile_tries: Counter[tuple[object, ...]] = Counter()
@@ -141,6 +149,8 @@ class Evolution:
     def _admit(self, schedules: Iterable[Schedule]) -> None:
         if new := [schedule for schedule in dict.fromkeys(schedules) if schedule not in self._scores]:
             scores = self._model.scores([self._features_of(schedule) for schedule in new])
+            if self._handicap is not None:
+                scores -= SCORE_PER_LOG_TIME * np.log([self._handicap(self._space, each) for each in new])
             self._scores.update(zip(new, scores.tolist(), strict=True))
 
     def _features_of(self, schedule: Schedule) -> Features:

@@ -8,9 +8,9 @@ from tuner.jobs import Jobs
 from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
-from tuner.rules.family import Footprint
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
+from tuner.search.power import heat_handicap
 
 FINALISTS, BRIEF_FINALISTS = 8, 2
 MARGIN = 1.15  # over the fastest trial; a short timing is not wrong by more
@@ -19,8 +19,6 @@ HEAT_RUNNERS = 14
 HEAT_RUNNERS_OF_A_TILING = 2
 POWER_LIMITED_FINALISTS = 3
 POWER_LIMITED_MARGIN = 1.02
-# The share by which a sustained time grows, for each element that the L2 sends for one multiply-add.
-TRAFFIC_COST = 1.5
 
 
 def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Schedule]:
@@ -56,13 +54,12 @@ def build_missing(
     return {each: built[each] if each in built else builds[each].result() for each in schedules}
 
 
-def heat_scores(
+def heat_times(
     ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule], count: int
 ) -> dict[Schedule, float]:
     """Near the power limit, short and sustained timings both swing by 2%, and rested ones by a tenth of that.
 
-    Those miss the energy that a tiling spends on fetching, so each gets a handicap for it. There are no
-    scores if the heat fails, or has one runner.
+    There are none if the heat fails, or has one runner.
     """
     runners = _first_of_each_tiling(ledger, close, HEAT_RUNNERS_OF_A_TILING)[:count]
     results = build_missing(ledger, jobs, built, runners)
@@ -70,14 +67,15 @@ def heat_scores(
     rested = jobs.heat(ledger.gemm, list(kernels.values())).result() if len(kernels) > 1 else None
     if rested is None or isinstance(rested, Failure):  # the final finds whose fault it was
         return {}
-    return {each: time * _handicap(ledger, each) for each, time in zip(kernels, rested, strict=True)}
+    return dict(zip(kernels, rested, strict=True))
 
 
 def _through_a_heat(
     ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule]
 ) -> list[Schedule]:
-    if not (scores := heat_scores(ledger, jobs, built, close, HEAT_RUNNERS)):
+    if not (times := heat_times(ledger, jobs, built, close, HEAT_RUNNERS)):
         return _first_of_each_tiling(ledger, close, HEAT_RUNNERS_OF_A_TILING)[:POWER_LIMITED_FINALISTS]
+    scores = {each: time * heat_handicap(ledger.space, each) for each, time in times.items()}
     ranked = sorted(scores, key=scores.__getitem__)
     leading = [each for each in ranked if scores[each] <= POWER_LIMITED_MARGIN * scores[ranked[0]]]
     return _first_of_each_tiling(ledger, leading, 1)[:POWER_LIMITED_FINALISTS]
@@ -87,20 +85,9 @@ def _first_of_each_tiling(ledger: Ledger, schedules: list[Schedule], count: int)
     seen: Counter[tuple[object, ...]] = Counter()
     kept = []
     for schedule in schedules:
-        shape = _footprint(ledger, schedule)
+        shape = family_of(schedule).footprint(ledger.gemm, schedule, ledger.gpu)
         tiling = (schedule.rule, shape.tile_m, shape.tile_n, shape.cluster_m, shape.cluster_n)
         seen[key := (*tiling, shape.cluster_k, shape.split_k, shape.stream_k)] += 1
         if seen[key] <= count:
             kept.append(schedule)
     return kept
-
-
-def _footprint(ledger: Ledger, schedule: Schedule) -> Footprint:
-    return family_of(schedule).footprint(ledger.gemm, schedule, ledger.gpu)
-
-
-def _handicap(ledger: Ledger, schedule: Schedule) -> float:
-    if not is_power_limited(ledger.gemm, ledger.gpu):
-        return 1.0
-    shape = _footprint(ledger, schedule)
-    return 1 + TRAFFIC_COST * (1 / (shape.tile_m * shape.cluster_m) + 1 / (shape.tile_n * shape.cluster_n))

@@ -17,8 +17,8 @@ from tuner.search.ledger import Ledger
 from tuner.search.probe import Probe, Proposer
 
 FIRST_ANCHOR, ANCHOR_RATIO = 16, 8
-# A probe looks this far past a span's first M. Tiles that fit tighter would double the probes to gain 1%.
-LEAST_GROWTH = 1.04
+# A probe looks this far past a span's first M. Tiles that fit tighter add probes, and gain little.
+LEAST_GROWTH = 1.025
 ALIGNED_ROWS = 16
 
 

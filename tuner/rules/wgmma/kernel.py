@@ -14,7 +14,7 @@ from tuner.rules.wgmma import chain, loader, reduction, sums
 from tuner.rules.wgmma.block import Block, Ring
 from tuner.rules.wgmma.fusion import Fusion
 from tuner.rules.wgmma.launch import PRODUCT_NAME, REPACK_NAME, SUM_NAME
-from tuner.rules.wgmma.layout import REGISTERS_MOVED, TURN_BARRIER, Layout
+from tuner.rules.wgmma.layout import TURN_BARRIER, Layout
 from tuner.rules.wgmma.mainloop import accumulators_of, multiply
 from tuner.rules.wgmma.repack import emit_repack
 from tuner.rules.wgmma.stores import FromRegisters, Writer, store_of
@@ -46,7 +46,7 @@ def _emit_product(layout: Layout) -> None:
     with T.attr({"tirx.launch_bounds_min_blocks_per_sm": 1}), T.If(block.warp >= layout.consumer_warps):
         with T.Then():
             if layout.moves_registers:
-                ptx("setmaxnreg.dec.sync.aligned.u32", REGISTERS_MOVED[layout.decisions.consumers][0])
+                ptx("setmaxnreg.dec.sync.aligned.u32", layout.producer_registers)
             if layout.copies:
                 loader.produce(block)
             else:

@@ -22,6 +22,8 @@ STORE_REGISTERS: dict[tuple[int, int], int] = {(Store.ELEMENTS, 0): 32, (Store.P
 # consumer's after `setmaxnreg`, which needs a whole producer warpgroup.
 REGISTERS_UNMOVED = {1: 248, 2: 168, 3: 128}
 REGISTERS_MOVED = {2: (40, 232), 3: (32, 160)}
+# Two consumers that keep nothing but sums can do with fewer spare registers, and their producer with fewer.
+BARE_SPARE_REGISTERS, BARE_REGISTERS_MOVED = 32, (24, 240)
 MOST_PROMOTED_COLUMNS = (
     192  # a wider float8 tile is multiplied in two parts, to leave registers for both sums
 )
@@ -49,9 +51,7 @@ class Layout:
         self.promoted_columns = d.columns // (1 + (d.columns > MOST_PROMOTED_COLUMNS))
         is_long = d.tile_k >= 2 * FRAGMENT_KS[1] and self.row_blocks * self.halves == 1
         self.fragment_k = FRAGMENT_KS[is_long]
-        self.registers = self._registers()
-        self.moves_registers = self.registers > REGISTERS_UNMOVED[d.consumers]
-        self.entry_registers = min(self.registers, REGISTERS_UNMOVED[d.consumers])
+        self._lay_out_registers()
         self.consumer_warps = 4 * d.consumers
         producer_threads = wgmma.WARPGROUP_THREADS if self.moves_registers or self.copies else WARP_THREADS
         self.threads = self.consumer_warps * WARP_THREADS + producer_threads
@@ -72,10 +72,22 @@ class Layout:
             self.offsets["scales"] + self.scales_bytes + -self.scales_bytes % tma.SHARED_ALIGNMENT_BYTES
         )
 
-    def _registers(self) -> int:
-        """About what a consumer thread needs."""
-        d, demands = self.decisions, self.demands
+    def _lay_out_registers(self) -> None:
+        """A consumer thread needs about `registers`, and can have `register_limit`."""
+        d, unmoved = self.decisions, REGISTERS_UNMOVED[self.decisions.consumers]
         results = self.row_blocks * d.columns // 2
+        busy = self._busy_registers(results)
+        self.registers = busy + CONSUMER_SPARE_REGISTERS
+        self.producer_registers, self.register_limit = REGISTERS_MOVED.get(d.consumers, (unmoved, unmoved))
+        is_plain = not (self.copies or self.is_batched or self.gemm.epilogue)
+        is_bare = is_plain and (busy, d.consumers, d.slices) == (results, 2, 1)
+        if is_bare and self.registers > self.register_limit:
+            self.registers = busy + BARE_SPARE_REGISTERS
+            self.producer_registers, self.register_limit = BARE_REGISTERS_MOVED
+        self.moves_registers, self.entry_registers = self.registers > unmoved, min(self.registers, unmoved)
+
+    def _busy_registers(self, results: int) -> int:
+        d, demands = self.decisions, self.demands
         held = d.defer_store * results * byte_width(self.out_dtype) // wgmma.ACCUMULATOR_BYTES
         multiplying = self.gemm.promotes * self.promoted_columns // 2 + d.fused * results // 2
         if demands.in_registers:
@@ -85,7 +97,7 @@ class Layout:
         vectors = 2 * self.row_blocks * down + ceil_div(d.columns, WARP_THREADS) * across
         storing = STORE_REGISTERS.get((d.store, d.swap), 0) + demands.epilogue_registers
         lasting = self.halves * results + held + vectors // 2 + STREAM_REGISTERS * d.stream_k
-        return lasting + max(multiplying, storing) + CONSUMER_SPARE_REGISTERS
+        return lasting + max(multiplying, storing)
 
     @property
     def width(self) -> Expr:
@@ -151,12 +163,6 @@ class Layout:
         """The output's columns and rows that a team's piece covers."""
         height = self.team_warps * wgmma.WARP_ROWS
         return (height, piece) if self.decisions.swap else (piece, height)
-
-    @property
-    def register_limit(self) -> int:
-        """The most that a consumer thread can have."""
-        consumers = self.decisions.consumers
-        return REGISTERS_MOVED[consumers][1] if consumers > 1 else REGISTERS_UNMOVED[consumers]
 
     def most_stages(self, shared_limit: int) -> int:
         return (shared_limit - self.staging_bytes - BARRIER_PAIR_BYTES) // (
