@@ -1,4 +1,7 @@
-"""Times a bundle's C function as a final does, and gives the ratio to each record's time."""
+"""Times a bundle's C function as a final does, and gives the ratio to each record's time.
+
+The exit status is 1 if a result is wrong, or a time is not within 5% of its record's.
+"""
 
 import argparse
 import json
@@ -13,6 +16,8 @@ from tuner.runtime.devices import gpu_at
 from tuner.runtime.sources import read_served
 from tuner.search.final import POWER_LIMITED_RACE_S, RACE_S
 from tuner.shapes import read_shapes
+
+MARGIN = 0.05
 
 
 def timed(bench, library, gemm, gpu):
@@ -51,7 +56,7 @@ def main():
     bench, library, has_problem = ExportedBench(0), Library(arguments.bundle, arguments.name), False
     for gemm in list(dict.fromkeys(gemms))[:: arguments.every]:
         row = timed(bench, library, gemm, gpu)
-        has_problem |= "problem" in row
+        has_problem |= "problem" in row or abs((row["ratio"] or 1) - 1) > MARGIN
         print(json.dumps({"shape": str(gemm), "gpu": gpu.name, **row}), flush=True)
     sys.exit(has_problem)
 

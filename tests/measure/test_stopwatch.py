@@ -12,8 +12,9 @@ import pytest
 from tests.measure.cases import WORKLOADS, small
 from tests.measure.host import logical_inputs
 from tuner.hardware import H100
+from tuner.measure.bench import Bench
 from tuner.measure.contender import KernelContender, Operands
-from tuner.measure.data import numbers
+from tuner.measure.data import Data, numbers
 from tuner.measure.floor import floor_us, math_floor_us
 from tuner.measure.referee import bytes_needed
 from tuner.measure.stopwatch import Stopwatch
@@ -73,6 +74,26 @@ def test_each_contender_runs_on_rotating_operands_of_its_own_workload(harness, t
         assert len(third) * quantised.b_bytes >= 3 * timed.gpu.l2_bytes
         for name in ("weight_scales", "bias"):
             assert len({operands.extras[name] for operands in contenders[2].seen}) >= len(third)
+
+
+def test_a_final_of_bursts_gives_the_time_of_a_card_under_its_power_limit(timed, monkeypatch):
+    clock, gemm = timed.device, small("bfloat16")
+
+    class Throttled(Ticking):
+        def launch(self, operands):
+            is_limited = clock.now_us - clock.rested_us > 5000
+            clock.now_us += self.call_us * (1.2 if is_limited else 1)
+
+    clock.rested_us = 0
+    monkeypatch.setattr("time.sleep", lambda seconds: seconds and setattr(clock, "rested_us", clock.now_us))
+    monkeypatch.setattr("tuner.measure.bench.gpu_at", lambda _: timed.gpu)
+    monkeypatch.setattr("tuner.measure.bench.Device", lambda _: clock)
+    monkeypatch.setattr("tuner.measure.bench.Harness", lambda *_: timed)
+    monkeypatch.setattr("tuner.measure.bench.Gate", mock.Mock())
+    monkeypatch.setattr(Bench, "_load", lambda _, contender, owner: contender)
+    bench = Bench(0)
+    bench.prepare(gemm, Data.EXACT)
+    assert bench.race([Throttled(clock, 10), Throttled(clock, 12)], 1e-6) == pytest.approx([10, 12])
 
 
 @pytest.mark.parametrize("gemm", WORKLOADS, ids=str)

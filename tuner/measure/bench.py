@@ -64,12 +64,16 @@ class Bench:
             return list(map(statistics.median, self._stopwatch.burst(contenders, 0, rest=True)))
 
     def race(self, kernels: list[Any], seconds: float) -> list[float]:
-        """Sustained times where the power limit matters, and burst times elsewhere."""
+        """Sustained times for compute-bound shapes, and rested bursts elsewhere.
+
+        Without rests, others can meet the power limit too, and their time would depend on what ran before.
+        No `seconds` means that only the checks matter.
+        """
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
             if is_power_limited(self._workload, self._gpu):
                 return self._sustained_race(contenders, seconds)
-            return list(map(statistics.median, self._stopwatch.burst(contenders, seconds)))
+            return list(map(statistics.median, self._stopwatch.burst(contenders, seconds, rest=seconds > 0)))
 
     def _checked(self, contender: Contender, data: Data, runs: int = 1) -> Failure | None:
         return self._gate_of(workload_of(contender, self._workload)).check(contender, data, runs)
