@@ -44,9 +44,11 @@ def wall_s(arguments, folder, fake, *options):
     command += ["--trials", arguments.trials] if arguments.trials else []
     folder.mkdir(parents=True)
     environment = os.environ | {"TUNER_CACHE": str(folder), "PYTHONPATH": PYTHON_PATH}
-    started = time.perf_counter()
+    started, before = time.perf_counter(), os.times()
     if subprocess.run(command, env=environment, stdout=sys.stderr).returncode:
         sys.exit("error: tune-gemm failed")
+    if "--cluster" in options:  # a local run's would include its builders'
+        print(f"the client's processor time: {sum(os.times()[2:4]) - sum(before[2:4]):.1f} s")
     return time.perf_counter() - started
 
 
