@@ -139,12 +139,20 @@ def test_only_a_promise_brings_early_loads_into_the_search():
     [
         (Gemm(577, 4096, 1024), {"tile_m": 152, "tile_n": 128, "swap": 1}),
         (Gemm(256, 7168, 2048, b_layout="nk"), {"tile_m": 128, "tile_n": 112, "swap": 0}),
+        (Gemm(1650, 4096, 2048), {"tile_m": 208, "tile_n": 256, "swap": 1}),
         (Gemm(3, 8448, 2048), {"tile_m": 8, "tile_n": 64, "swap": 1}),
     ],
     ids=str,
 )
 def test_the_seeds_hold_the_tile_that_just_fills_one_wave(gemm, fitted):
     assert any(fitted.items() <= seed.as_dict().items() for seed in WGMMA.seeds(gemm, H100))
+
+
+def test_the_widest_tiles_displace_no_seed(monkeypatch):
+    gemm = Gemm(3300, 4096, 4096, b_layout="nk", epilogue="bias+gelu")
+    offered = set(WGMMA.seeds(gemm, H100))
+    monkeypatch.setattr("tuner.rules.wgmma.seeds.WIDEST_COLUMNS", ())
+    assert set(WGMMA.seeds(gemm, H100)) < offered
 
 
 def test_a_schedule_stored_before_a_decision_existed_gets_its_default():

@@ -32,6 +32,9 @@ class Bench:
     A CudaError that escapes means that the context is lost, and the process must be replaced.
     """
 
+    # Otherwise memory-bound shapes can meet the power limit too, and their times depend on what ran before.
+    rests_in_a_race = True
+
     def __init__(self, ordinal: int) -> None:
         self._gpu = gpu_at(ordinal)
         self._harness = Harness(Device(ordinal), self._gpu)
@@ -64,16 +67,13 @@ class Bench:
             return list(map(statistics.median, self._stopwatch.burst(contenders, 0, rest=True)))
 
     def race(self, kernels: list[Any], seconds: float) -> list[float]:
-        """Sustained times for compute-bound shapes, and rested bursts elsewhere.
-
-        Without rests, others can meet the power limit too, and their time would depend on what ran before.
-        No `seconds` means that only the checks matter.
-        """
+        """Sustained times for compute-bound shapes, and burst times elsewhere."""
         with ExitStack() as owner:
             contenders = [self._load(kernel, owner) for kernel in kernels]
             if is_power_limited(self._workload, self._gpu):
                 return self._sustained_race(contenders, seconds)
-            return list(map(statistics.median, self._stopwatch.burst(contenders, seconds, rest=seconds > 0)))
+            rest = self.rests_in_a_race and seconds > 0  # with none, only the checks matter
+            return list(map(statistics.median, self._stopwatch.burst(contenders, seconds, rest)))
 
     def _checked(self, contender: Contender, data: Data, runs: int = 1) -> Failure | None:
         return self._gate_of(workload_of(contender, self._workload)).check(contender, data, runs)

@@ -24,6 +24,8 @@ SUSTAINED_TURN_S = 0.22
 
 
 class ReportBench(Bench):
+    rests_in_a_race = False  # a library's kernel is chosen under the load that `timings` gives it
+
     def __init__(self, ordinal: int, cutlass_build: "cutlass.CutlassBuild | None") -> None:
         super().__init__(ordinal)
         self._cutlass_build, self._sensors = cutlass_build, Sensors(self._harness.device)

@@ -22,7 +22,8 @@ FITTED_WIDTHS = 4  # for each height and cluster
 DIVISIONS, LARGE_CLUSTER_DIVISIONS = 20, 7  # of each kind of cluster and split
 ROUND_TILE_MARGIN = 1.25
 PRODUCTS_PER_LOAD = 48  # about what a multiprocessor does while one element arrives
-MOST_ACCUMULATORS = 256 * 208
+MOST_ACCUMULATORS = 256 * 192
+WIDEST_COLUMNS = (200, 208)  # beside 256 rows, for which only plain products have the registers
 WAVE_ROWS = 2048  # a wave of tiles is then close to square, which keeps its inputs smallest
 MOST_STAGES = 16
 IDLE_SHARE_TO_STREAM = 0.1
@@ -81,7 +82,9 @@ class _Seeds:
         for d in self._divisions():
             kinds[d.cluster_m, d.cluster_n, d.cluster_k, d.split_k > 1].append(d)
         for divisions in kinds.values():
-            for d in self._leading(sorted(divisions, key=self._rough_cost)):
+            ranked = sorted(divisions, key=self._rough_cost)
+            yield from self._widest(ranked[0])
+            for d in self._leading(ranked):
                 yield d
                 if d.slices == 1 and self._idle_share(d) > IDLE_SHARE_TO_STREAM and self._waves(d) > 1:
                     yield replace(d, stream_k=1)
@@ -92,6 +95,16 @@ class _Seeds:
         limit = ROUND_TILE_MARGIN * self._rough_cost(ranked[0])
         round_tiles = (d for d in ranked[count:] if d.rows in FULL_ROWS and d.columns in FULL_ROWS)
         return [*ranked[:count], *itertools.takewhile(lambda d: self._rough_cost(d) <= limit, round_tiles)]
+
+    def _widest(self, leader: Decisions) -> Iterator[Decisions]:
+        """Those that beat it. They come on top of the others, since for many workloads they are illegal."""
+        if leader.slices > 1:
+            return
+        for swap, columns in itertools.product(self._choices["swap"], WIDEST_COLUMNS):
+            tile_m, tile_n = (columns, FULL_ROWS[-1]) if swap else (FULL_ROWS[-1], columns)
+            d = replace(leader, swap=swap, tile_m=tile_m, tile_n=tile_n)
+            if self._rough_cost(d) <= self._rough_cost(leader):
+                yield d
 
     def _rough_cost(self, d: Decisions) -> float:
         """Of the busiest multiprocessor's products and loads, for a unit of K."""
