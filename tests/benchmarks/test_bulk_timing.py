@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from tests.benchmarks.build_pools import PoolBuilder, held_out_workloads
-from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, time_in_turn
+from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, rounded, time_in_turn
 from tests.benchmarks.collect_trials import SCHEDULES, WORKLOADS, collect
 from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
@@ -57,7 +57,7 @@ def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
     pools = read_pools([path]).searched
     assert [(pool.gemm, len(pool.times_us)) for pool in pools] == [(gemm, 24) for gemm in GEMMS]
     for pool in pools:
-        assert pool.times_us == pytest.approx({s: made_up_us(pool.gemm, s) for s in pool.times_us}, rel=5e-4)
+        assert pool.times_us == {each: rounded(made_up_us(pool.gemm, each)) for each in pool.times_us}
     assert len(built) <= 36
     assert max(Counter(each for each in built if each.rule == "wgmma").values()) == 1
 

@@ -73,7 +73,7 @@ def test_at_the_power_limit_a_probe_gives_up_a_small_lead_for_a_larger_tile(db, 
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
     results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
     assert covered(results) == list(sizes)
-    assert 2 < len(results) < 18
+    assert 2 < len(results) < 15
     assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
     served = [span for span in spans(db) if span.is_tuned]
     assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [

@@ -82,7 +82,8 @@ class Probe:
         close = close_trials(self.ledger, HEAT_MARGIN)
         if not close:
             return None
-        close = list(self._by_score({each: self.ledger.times_us()[each] for each in close}))
+        times_us = self.ledger.times_us()
+        close = list(self._by_score({each: times_us[each] for each in close}))
         scores = self._by_score(heat_times(self.ledger, self._jobs, built, close, HEAT_RUNNERS))
         tied = [each for each in scores if scores[each] <= TIE_MARGIN * min(scores.values())] or close[:1]
         winners = [Winner(each, step_end(self.ledger.space, each)) for each in tied]
