@@ -1,4 +1,4 @@
-"""What `collect_trials` and `build_pools` share: a log to resume from, and timing many pairs in a row."""
+"""What the cost model's benchmarks share: a log to resume from, and timing many pairs in a row."""
 
 import json
 import math
@@ -8,14 +8,15 @@ from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import asdict
 from pathlib import Path
 
+from tuner.api.interpreter import running
 from tuner.api.machine import find_machine
-from tuner.api.run import stopping_on_interrupt
 from tuner.database import Failure, Outcome
 from tuner.errors import CudaError, InputError, TunerError
 from tuner.jobs import LocalJobs
 from tuner.plan import Schedule
 from tuner.search.budget import Budget
 from tuner.search.features import features_of
+from tuner.search.pools import POOL_VERSION
 from tuner.workload import Gemm, byte_width
 
 POLL_S = 0.05
@@ -55,6 +56,13 @@ class Log:
             detail=result.detail if failed else "",
             rules=[],
         )
+
+    def add_pool(self, gemm, entries):
+        self.write("pool", gemm, version=POOL_VERSION, environments=self.environments, entries=entries)
+
+    def pool_of(self, gemm):
+        """The entries of its last pool, if it has one."""
+        return next((row["entries"] for row in reversed(self.rows[gemm]) if row["kind"] == "pool"), None)
 
     def write(self, kind, gemm, **fields):
         row = {"kind": kind, "workload": json.loads(gemm.key), "gpu": asdict(self.gpu), **fields}
@@ -190,12 +198,11 @@ def run_on_the_card(parser, workloads, run):
     arguments = parser.parse_args()
     if not (arguments.seconds > 0 and arguments.workloads > 0):
         parser.error("--seconds and --workloads must be positive")
-    sys.setswitchinterval(0.0005)  # planning must not hold up the thread that feeds the card
     try:
         machine, budget = find_machine(None), Budget(arguments.seconds)
         if machine.absence:
             raise CudaError(f"this needs a GPU: {machine.absence}")
-        with LocalJobs(machine.gpu) as jobs, stopping_on_interrupt(budget):
+        with LocalJobs(machine.gpu) as jobs, running(budget):
             left = run(arguments, machine, jobs, budget)
     except TunerError as error:
         sys.exit(f"error: {error}")

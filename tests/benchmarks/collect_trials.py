@@ -1,7 +1,7 @@
 """Collects trials that train the cost model: each wgmma kernel is compiled once and timed on many workloads.
 
     python -m tests.benchmarks.collect_trials collected.jsonl --seconds 480
-    xz -9 < collected.jsonl > logs/h100-collected-trials.jsonl.xz && tuner model train
+    xz -9e < collected.jsonl > logs/h200-collected-trials.jsonl.xz && tuner model train
 
 Half of a workload's schedules are ones that the model favours, so that its mistakes are found. The others are
 random, so that it learns what is bad. The exit status is 1 while workloads are left.
@@ -26,7 +26,7 @@ from tuner.search.model import CostModel
 from tuner.search.shipped import prior_for_predicting
 from tuner.search.space import Space
 
-WORKLOADS, SCHEDULES = 310, 100  # 30,000 pairs, with some to spare for kernels that spill
+WORKLOADS, SCHEDULES = 300, 50
 # Of a workload's schedules, those that are new although the shelf has enough. Sixteen cores compile them in
 # half the time that the card takes over the workload.
 NEW_SHARE = 0.12

@@ -7,9 +7,10 @@ from random import Random
 
 import pytest
 
-from tests.benchmarks.build_pools import PoolBuilder, held_out_workloads
+from tests.benchmarks.build_pools import build, held_out_workloads
 from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, rounded, time_in_turn
-from tests.benchmarks.collect_trials import SCHEDULES, WORKLOADS, collect
+from tests.benchmarks.collect_trials import WORKLOADS, collect
+from tests.benchmarks.search_pools import FINALISTS, save, search_all
 from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
 from tuner.api.model import evaluate
@@ -35,7 +36,7 @@ def stopping_after(count, budget, **hooks):
 def test_the_workloads_are_many_runnable_and_apart():
     training = varied_workloads(WORKLOADS, 0, lambda gemm: not is_held_out(gemm))
     pairs = {(gemm.n, gemm.k) for gemm in training}
-    assert len(set(training)) >= 300 and len(set(training)) * SCHEDULES >= 30_000
+    assert len(set(training)) >= 300
     assert len(set(map(kernel_class, training))) == len(KINDS)
     held_out = held_out_workloads(40, 0)
     assert len({(gemm.n, gemm.k) for gemm in held_out} - pairs) == 40
@@ -98,24 +99,36 @@ def test_the_card_times_what_is_built_while_the_rest_and_the_next_workload_compi
 
 
 def test_pools_resume_drop_a_wrong_finalist_and_are_evaluated(tmp_path):
-    path, budget, wrong = tmp_path / "pools.jsonl", Budget(None), []
+    path, output, budget, wrong = tmp_path / "pools.jsonl", tmp_path / "searched.jsonl", Budget(None), []
 
-    def build(jobs, budget):
-        return PoolBuilder(Log(path, MACHINE, "pool_trial"), MACHINE, jobs, budget, 12, (1, 4)).build(GEMMS)
+    def log(path=path):
+        return Log(path, MACHINE, "pool_trial")
 
-    def spoil_the_first(schedule):
-        if not wrong:
-            wrong.append(schedule)
-            return Failure(Outcome.WRONG_RESULT, "planted")
-        return None
+    def search(jobs, budget, path=path):
+        return search_all(GEMMS, log(path), MACHINE, jobs, budget, (1, 4))
 
-    assert build(stopping_after(15, budget), budget) == 2
-    assert build(jobs := FakeJobs(on_final=spoil_the_first), Budget(None)) == 0
+    assert build(GEMMS, log(), stopping_after(15, budget), budget, 12) > 0
+    with pytest.raises(InputError, match="has no pool"):
+        search(FakeJobs(), Budget(None))
+    assert build(GEMMS, log(), FakeJobs(), Budget(None), 12) == 0
     rows = list(map(json.loads, path.read_text().splitlines()))
     timed = [(str(row["workload"]), str(row["schedule"])) for row in rows if row.get("time_us")]
-    assert len(timed) == len(set(timed)) and sum(row["kind"] == "pool_search" for row in rows) == 4
-    pools = read_pools([path])
+    assert len(timed) == len(set(timed)) and not evaluate([path], print)[1].shares[SEARCH]
+
+    def spoil_one(schedule):
+        if not wrong and len(jobs.finals[-1]) >= FINALISTS and schedule not in jobs.measured:
+            wrong.append(schedule)
+        return Failure(Outcome.WRONG_RESULT, "planted") if schedule in wrong else None
+
+    budget = Budget(None)
+    assert search(stopping_after(2, budget), budget) == 2
+    assert search(jobs := FakeJobs(on_final=spoil_one), Budget(None)) == 0
+    save(GEMMS, log(), output)
+    pools = read_pools([output])
     assert not pools.searched and [pool.gemm for pool in pools.stored] == GEMMS
     assert wrong[0] not in pools.stored[0].times_us and len(pools.stored[1].times_us) >= 22
     assert set(pools.stored[1].winners.values()) <= set(jobs.finals[-1])
-    assert set(evaluate([path], print)[1].shares[SEARCH]) == {1, 4}
+    assert set(evaluate([output], print)[1].shares[SEARCH]) == {1, 4}
+    jobs = FakeJobs()
+    assert search(jobs, Budget(None)) == 0 and not jobs.finals
+    assert search(jobs, Budget(None), output) == 0 and jobs.finals

@@ -28,11 +28,6 @@ from tuner.workload import Gemm
 GEMM = Gemm(512, 512, 512)
 
 
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
-
-
 def rows_of(db, gemm=None):
     with Database(db) as database:
         return database.trials(gemm), database.records(gemm)

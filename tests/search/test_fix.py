@@ -22,11 +22,6 @@ ABSENT = Machine(H100, absence="no driver")
 SLOW = Constraint.of("stages=9")  # outside the searched choices of both families
 
 
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
-
-
 def served(db):
     with Database(db) as database:
         return {each.gemm: (each.schedule, each.first_m) for each in best_records(database.records())}

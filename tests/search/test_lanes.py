@@ -53,11 +53,6 @@ def meeting(fleet, cards):
     return fleet
 
 
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
-
-
 def test_cards_work_side_by_side_and_each_record_names_its_own(db):
     results = tune(db, GEMMS, fleet := meeting(FakeFleet(3), 3), trials=4)
     assert [(each.gemm, each.status) for each in results] == [(gemm, "measured") for gemm in GEMMS]

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from dataclasses import replace
 
 import pytest
@@ -19,11 +20,6 @@ from tuner.workload import Gemm
 
 GEMM = Gemm(512, 512, 512)
 WRONG = Failure(Outcome.WRONG_RESULT, "planted")
-
-
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
 
 
 def stored(db, what):
@@ -273,3 +269,9 @@ def test_what_cannot_be_tuned_is_named_and_the_rest_goes_on(db, gemm, options, c
     assert refused.status == "unsupported"
     assert cause in refused.reason
     assert other.status == ("unsupported" if "machine" in options else "measured")
+
+
+def test_threads_switch_often_during_a_run_alone(db):
+    before, during = sys.getswitchinterval(), []
+    tune(db, [GEMM], FakeJobs(on_measure=lambda _: during.append(sys.getswitchinterval())))
+    assert max(during) < before / 10 and sys.getswitchinterval() == before

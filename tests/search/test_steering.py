@@ -26,11 +26,6 @@ GEMM = Gemm(512, 512, 512)
 SPACE = Space(GEMM, H100, list(FAMILIES.values()))
 
 
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
-
-
 def estimate_us(schedule):
     return features_of(GEMM, schedule, H100).estimate_us
 

@@ -25,11 +25,6 @@ GEMM = Gemm(1, 4096, 512, b_layout="nk")
 SIZES = range(900, 1200)
 
 
-@pytest.fixture
-def db(tmp_path):
-    return tmp_path / "records.db"
-
-
 def sweep(db, jobs, *ranges, gemm=GEMM, run=None, rules="wgmma", **settings):
     with Database(db, create=True) as database:
         return tune_ranges(run or make_run(6, rules, **settings), [gemm], ranges or [SIZES], database, jobs)

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tuner.api.interpreter import running
 from tuner.api.lanes import Crew, Lane, lanes_of, spread
 from tuner.api.restoring import Restorer
 from tuner.api.result import Result
-from tuner.api.run import CARD_FAILURES, Run, card_failure, stopping_on_interrupt
+from tuner.api.run import CARD_FAILURES, Run, card_failure
 from tuner.database import Database, Status, best_records
 from tuner.rules.families import families_named
 from tuner.search.budget import Budget
@@ -43,7 +44,7 @@ def tune_ranges(
             results[index] = list(_swept(run, results[index], parts[index][1], lane, budget))
 
     due = [index for index, own in enumerate(results) if shares[index] and all(each.schedule for each in own)]
-    with stopping_on_interrupt(run.budget):
+    with running(run.budget):
         spread(due, sweep, database, crew, run.budget)
     return [result for own in results for result in own]
 

@@ -1,12 +1,10 @@
 """One run over a list of workloads."""
 
 import math
-import signal
-import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 
+from tuner.api.interpreter import running
 from tuner.api.lanes import Crew, Lane
 from tuner.api.machine import Machine
 from tuner.api.passes import Passes
@@ -91,7 +89,7 @@ class Run:
         `spared` is how many shapes' shares of the budget to leave for later. Those in `singled_out` get a
         whole search however long the list is.
         """
-        with stopping_on_interrupt(self.budget):
+        with running(self.budget):
             results = Passes(self, gemms, database, crew, spared).results(singled_out)
         return [replace(results[gemm], gemm=gemm) for gemm in gemms]
 
@@ -172,22 +170,3 @@ def _not_served(record: Record, own: list[Record]) -> str:
     if not own or own[0].time_us is None:
         return "not stored: the record that already serves this shape is faster"
     return f"not served: the standing record takes {own[0].time_us:.2f} µs"
-
-
-@contextmanager
-def stopping_on_interrupt(budget: Budget) -> Iterator[None]:
-    """The first Ctrl-C lets the shape in hand have its final. The second raises KeyboardInterrupt."""
-    is_main = threading.current_thread() is threading.main_thread()
-    if not is_main or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield
-        return
-
-    def stop(*_: object) -> None:
-        budget.interrupt()
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-
-    signal.signal(signal.SIGINT, stop)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -15,6 +15,7 @@ from tuner.search.explore import Explorer, is_over
 from tuner.search.final import BRIEF_RACE_SHARE, FINAL_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
+from tuner.search.power import handicapped
 from tuner.search.probe import Probe
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_searching
@@ -98,10 +99,13 @@ def _has_whole_search(ledger: Ledger) -> bool:
 def _has_challenger(ledger: Ledger) -> bool:
     """Whether a trial has gained since the last final, as when a run was killed between the two."""
     judged = {record.schedule.rule: record.trials for record in ledger.records(Status.MEASURED)}
-    before = [t for rule in ledger.rules for t in list(ledger.times_us(rule).values())[: judged.get(rule, 0)]]
-    return min(ledger.times_us().values(), default=math.inf) < (1 - LEAST_GAIN) * min(
-        before, default=math.inf
-    )
+    times_us = handicapped(ledger.space, ledger.times_us())
+    before = (each for rule in ledger.rules for each in list(ledger.times_us(rule))[: judged.get(rule, 0)])
+    return _best_us(ledger) < (1 - LEAST_GAIN) * min(map(times_us.__getitem__, before), default=math.inf)
+
+
+def _best_us(ledger: Ledger) -> float:
+    return min(handicapped(ledger.space, ledger.times_us()).values(), default=math.inf)
 
 
 class Offer:
@@ -118,8 +122,8 @@ class Offer:
 
     def finish(self, budget: Budget) -> Record | None:
         ledger = self._ledger
-        to_beat_us = (1 - LEAST_GAIN) * min(ledger.times_us().values(), default=0.0)
+        to_beat_us = (1 - LEAST_GAIN) * _best_us(ledger) if ledger.times_us() else 0.0
         built = self._probe.measure() if budget.run_left_s else {}
-        if any(time_us < to_beat_us for time_us in ledger.times_us().values()):
+        if _best_us(ledger) < to_beat_us:
             hold_final(ledger, self._jobs, built, BRIEF_RACE_SHARE * race_seconds(ledger), budget, brief=True)
         return ledger.best_record(Status.MEASURED)

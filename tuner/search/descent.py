@@ -3,10 +3,12 @@
 All of it follows from the ledger, so a later run with the same limit comes to the same end.
 """
 
+import math
 from typing import NamedTuple
 
 from tuner.plan import Schedule
 from tuner.search.ledger import Ledger
+from tuner.search.power import handicapped
 
 LEAST_GAIN = 0.005  # a smaller one is within a short timing's noise
 PATIENCE_SHARE, LEAST_PATIENCE = 3 / 8, 32  # of the limit: so many trials without a gain start the descent
@@ -21,11 +23,12 @@ class Lead(NamedTuple):
 
 def lead_of(ledger: Ledger) -> Lead:
     counted = {trial.schedule for trial in ledger.counted()}
-    leader, to_beat_us, since = None, float("inf"), 0
-    for schedule, trial in ledger.trials.items():
+    times_us = handicapped(ledger.space, ledger.times_us())
+    leader, to_beat_us, since = None, math.inf, 0
+    for schedule in ledger.trials:
         since += schedule in counted
-        if trial.time_us is not None and trial.time_us < to_beat_us:
-            leader, to_beat_us, since = schedule, (1 - LEAST_GAIN) * trial.time_us, 0
+        if times_us.get(schedule, math.inf) < to_beat_us:
+            leader, to_beat_us, since = schedule, (1 - LEAST_GAIN) * times_us[schedule], 0
     return Lead(leader, since)
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from random import Random
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from tuner.plan import Schedule
 from tuner.search.features import Features, features_of
 from tuner.search.model import SCORE_PER_LOG_TIME, CostModel, Sample, choices_in
+from tuner.search.power import handicap, handicapped
 from tuner.search.space import Space
 
 POPULATION = 600
@@ -30,15 +31,9 @@ _SOURCES = (*_MOSTLY, "unseen", *_MOSTLY, "chance")
 
 class Evolution:
     def __init__(
-        self,
-        space: Space,
-        model: CostModel,
-        random: Random,
-        tries_every_family: bool = True,
-        handicap: Callable[[Space, Schedule], float] | None = None,
+        self, space: Space, model: CostModel, random: Random, tries_every_family: bool = True
     ) -> None:
-        """`handicap` multiplies the time that the model expects."""
-        self._space, self._model, self._random, self._handicap = space, model, random, handicap
+        self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
         self._taken: set[Schedule] = set()
         self._tile_tries: Counter[tuple[object, ...]] = Counter()
@@ -72,7 +67,7 @@ class Evolution:
     def learn(self, times_us: Mapping[Schedule, float]) -> None:
         """`times_us` holds every measurement of the workload so far. The seeds get another chance."""
         self._model.refit([Sample(self._features_of(schedule), time) for schedule, time in times_us.items()])
-        self._fastest = sorted(times_us, key=times_us.__getitem__)[:MEASURED_PARENTS]
+        self._fastest = list(handicapped(self._space, times_us))[:MEASURED_PARENTS]
         population, self._scores = list(self._scores), {}
         self._admit([*population, *self._fastest, *self._seeds])
 
@@ -149,11 +144,11 @@ class Evolution:
     def _admit(self, schedules: Iterable[Schedule]) -> None:
         if new := [schedule for schedule in dict.fromkeys(schedules) if schedule not in self._scores]:
             scores = self._model.scores([self._features_of(schedule) for schedule in new])
-            if self._handicap is not None:
-                scores -= SCORE_PER_LOG_TIME * np.log([self._handicap(self._space, each) for each in new])
+            scores -= SCORE_PER_LOG_TIME * np.log([handicap(self._space, each) for each in new])
             self._scores.update(zip(new, scores.tolist(), strict=True))
 
     def _features_of(self, schedule: Schedule) -> Features:
         if schedule not in self._features:
-            self._features[schedule] = features_of(self._space.gemm, schedule, self._space.gpu)
+            space = self._space
+            self._features[schedule] = features_of(space.gemm, schedule, space.gpu, space.footprint(schedule))
         return self._features[schedule]

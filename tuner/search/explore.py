@@ -12,12 +12,18 @@ from tuner.search.ledger import Ledger
 
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
+# At the power limit, short timings soon cannot tell the leaders apart, and the heat needs the time.
+POWER_LIMITED_SHARE, UNCUT_TRIALS = 2 / 3, 64
 _POLL_S = 0.05  # how soon a deadline or an interrupt is noticed
 
 
 def trials_left(ledger: Ledger, trials: int) -> int:
     """Builds that keep failing end a search too."""
-    return 0 if ledger.unbuilt >= max(trials, MIN_UNBUILT_LIMIT) else max(trials - ledger.measured, 0)
+    if ledger.unbuilt >= max(trials, MIN_UNBUILT_LIMIT):
+        return 0
+    if ledger.space.is_power_limited:
+        trials = max(int(POWER_LIMITED_SHARE * trials), min(trials, UNCUT_TRIALS))
+    return max(trials - ledger.measured, 0)
 
 
 def is_over(ledger: Ledger, trials: int) -> bool:
@@ -82,7 +88,8 @@ class Explorer:
         neighbours = untried_neighbours(ledger, lead) if descending > 0 else []
         if stalled and not any(map(evolution.is_open, neighbours)):
             return
-        evolution.learn(ledger.times_us())
+        if times_us := ledger.times_us():
+            evolution.learn(times_us)
         picks = evolution.adopt(neighbours, max(descending, 0))
         self._start(picks)
         if not stalled and len(picks) < count:

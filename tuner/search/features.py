@@ -47,8 +47,9 @@ class Features(NamedTuple):
     schedule: Schedule
 
 
-def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Features:
-    shape = family_of(schedule).footprint(gemm, schedule, gpu)
+def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu, shape: Footprint | None = None) -> Features:
+    """`shape` is the schedule's footprint, where the caller has it."""
+    shape = shape or family_of(schedule).footprint(gemm, schedule, gpu)
     parts = estimate(gemm, shape, gpu)
     time_us, decisions = parts.time_us, schedule.as_dict()
     floor, workload = _of_workload(gemm, gpu)

@@ -6,7 +6,6 @@ from dataclasses import replace
 from tuner.database import Failure, Outcome, Record, Status
 from tuner.errors import CudaError
 from tuner.jobs import Jobs
-from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
 from tuner.search.budget import Budget
@@ -21,7 +20,7 @@ _STALLS = (Outcome.FAULT, Outcome.HANG, Outcome.LAUNCH_FAILED)
 
 
 def race_seconds(ledger: Ledger) -> float:
-    return POWER_LIMITED_RACE_S if is_power_limited(ledger.gemm, ledger.gpu) else RACE_S
+    return POWER_LIMITED_RACE_S if ledger.space.is_power_limited else RACE_S
 
 
 def hold_final(

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 
 from tuner.database import Failure
 from tuner.jobs import Jobs
-from tuner.measure.floor import is_power_limited
 from tuner.plan import Kernel, Schedule
-from tuner.rules.families import family_of
 from tuner.search.budget import Budget
 from tuner.search.ledger import Ledger
-from tuner.search.power import heat_handicap
+from tuner.search.power import handicapped, within
 
 FINALISTS, BRIEF_FINALISTS = 8, 2
 MARGIN = 1.15  # over the fastest trial; a short timing is not wrong by more
 HEAT_S, HEAT_CALLS = 2.0, 1400  # about what a heat and its final take: so long, and so many calls more
 HEAT_RUNNERS = 14
+HEAT_CALLS_US = 10_000  # one call of each runner. Long calls get fewer runners, down to half
 HEAT_RUNNERS_OF_A_TILING = 2
 POWER_LIMITED_FINALISTS = 3
 POWER_LIMITED_MARGIN = 1.02
@@ -23,9 +22,9 @@ POWER_LIMITED_MARGIN = 1.02
 
 def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Schedule]:
     """The fastest, and each family's fastest."""
-    times = ledger.times_us()
-    ranked, close = sorted(times, key=times.__getitem__), close_trials(ledger, MARGIN)
-    if close and is_power_limited(ledger.gemm, ledger.gpu):
+    times = handicapped(ledger.space, ledger.times_us())
+    ranked, close = list(times), within(times, MARGIN)
+    if close and ledger.space.is_power_limited:
         has_time = budget.shape_left_s > HEAT_S + HEAT_CALLS * times[close[0]] / 1e6
         close = _through_a_heat(ledger, jobs, built, close) if has_time else close[:POWER_LIMITED_FINALISTS]
     family_leaders = {schedule.rule: schedule for schedule in (*reversed(ranked), *reversed(close))}
@@ -33,17 +32,10 @@ def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budg
 
 
 def brief_finalists(ledger: Ledger) -> list[Schedule]:
-    times = ledger.times_us()
-    family_leaders = {each.rule: each for each in sorted(times, key=times.__getitem__, reverse=True)}
-    close = close_trials(ledger, POWER_LIMITED_MARGIN)
+    times = handicapped(ledger.space, ledger.times_us())
+    family_leaders = {each.rule: each for each in reversed(times)}
+    close = within(times, POWER_LIMITED_MARGIN)
     return list(dict.fromkeys([*close[:BRIEF_FINALISTS], *family_leaders.values()]))
-
-
-def close_trials(ledger: Ledger, margin: float) -> list[Schedule]:
-    """The fastest first."""
-    times = ledger.times_us()
-    ranked = sorted(times, key=times.__getitem__)
-    return [schedule for schedule in ranked if times[schedule] <= margin * times[ranked[0]]]
 
 
 def build_missing(
@@ -73,11 +65,11 @@ def heat_times(
 def _through_a_heat(
     ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], close: list[Schedule]
 ) -> list[Schedule]:
-    if not (times := heat_times(ledger, jobs, built, close, HEAT_RUNNERS)):
+    affordable = int(HEAT_CALLS_US / ledger.times_us()[close[0]])
+    count = min(max(affordable, HEAT_RUNNERS // 2), HEAT_RUNNERS)
+    if not (times := heat_times(ledger, jobs, built, close, count)):
         return _first_of_each_tiling(ledger, close, HEAT_RUNNERS_OF_A_TILING)[:POWER_LIMITED_FINALISTS]
-    scores = {each: time * heat_handicap(ledger.space, each) for each, time in times.items()}
-    ranked = sorted(scores, key=scores.__getitem__)
-    leading = [each for each in ranked if scores[each] <= POWER_LIMITED_MARGIN * scores[ranked[0]]]
+    leading = within(handicapped(ledger.space, times), POWER_LIMITED_MARGIN)
     return _first_of_each_tiling(ledger, leading, 1)[:POWER_LIMITED_FINALISTS]
 
 
@@ -85,7 +77,7 @@ def _first_of_each_tiling(ledger: Ledger, schedules: list[Schedule], count: int)
     seen: Counter[tuple[object, ...]] = Counter()
     kept = []
     for schedule in schedules:
-        shape = family_of(schedule).footprint(ledger.gemm, schedule, ledger.gpu)
+        shape = ledger.space.footprint(schedule)
         tiling = (schedule.rule, shape.tile_m, shape.tile_n, shape.cluster_m, shape.cluster_n)
         seen[key := (*tiling, shape.cluster_k, shape.split_k, shape.stream_k)] += 1
         if seen[key] <= count:

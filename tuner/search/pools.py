@@ -112,8 +112,9 @@ class _Reader:
         pool.times_us = {schedule: _time_us(each["time_us"]) for schedule, each in entries.items()}
         finals = {s: _time_us(each["final_us"]) for s, each in entries.items() if "final_us" in each}
         # A final may be sustained, and so slower throughout. It orders its finalists, on the others' scale.
-        scale = statistics.median(pool.times_us[each] / time_us for each, time_us in finals.items())
-        pool.times_us |= {each: scale * time_us for each, time_us in finals.items()}
+        if finals:
+            scale = statistics.median(pool.times_us[each] / time_us for each, time_us in finals.items())
+            pool.times_us |= {each: scale * time_us for each, time_us in finals.items()}
         pool.winners = {int(trials): s for s, each in entries.items() for trials in each.get("won", ())}
         self.stored[pool.gemm, pool.gpu] = pool
 

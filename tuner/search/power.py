@@ -3,28 +3,31 @@
 The costs are shares of a sustained time, for each element that is moved for one multiply-add.
 """
 
-from tuner.measure.floor import is_power_limited
+from collections.abc import Mapping
+
 from tuner.plan import Schedule
-from tuner.rules.families import family_of
 from tuner.search.space import Space
 
 SENDING_COST = 1.5  # by the L2, once for a whole cluster
 RECEIVING_COST = 5.5  # into a block's shared memory
 
 
-def heat_handicap(space: Space, schedule: Schedule) -> float:
-    """A light one, for a heat whose leaders then race under the limit."""
-    return _handicap(space, schedule, receiving_cost=0)
-
-
-def sustained_handicap(space: Space, schedule: Schedule) -> float:
-    """The whole of it, for a choice that no such race follows."""
-    return _handicap(space, schedule, RECEIVING_COST)
-
-
-def _handicap(space: Space, schedule: Schedule, receiving_cost: float) -> float:
-    if not is_power_limited(space.gemm, space.gpu):
+def handicap(space: Space, schedule: Schedule) -> float:
+    """A factor for its short timing. It is 1 for a workload that stays under the limit."""
+    if not space.is_power_limited:
         return 1.0
-    shape = family_of(schedule).footprint(space.gemm, schedule, space.gpu)
+    shape = space.footprint(schedule)
     sent = 1 / (shape.tile_m * shape.cluster_m) + 1 / (shape.tile_n * shape.cluster_n)
-    return 1 + SENDING_COST * sent + receiving_cost * (1 / shape.tile_m + 1 / shape.tile_n)
+    return 1 + SENDING_COST * sent + RECEIVING_COST * (1 / shape.tile_m + 1 / shape.tile_n)
+
+
+def handicapped(space: Space, times_us: Mapping[Schedule, float]) -> dict[Schedule, float]:
+    """Each time with its handicap, the best first."""
+    scores = {each: time_us * handicap(space, each) for each, time_us in times_us.items()}
+    return dict(sorted(scores.items(), key=lambda item: item[1]))
+
+
+def within(scores: Mapping[Schedule, float], margin: float) -> list[Schedule]:
+    """Those up to `margin` times the best, in their order."""
+    limit = margin * min(scores.values(), default=0.0)
+    return [each for each, score in scores.items() if score <= limit]

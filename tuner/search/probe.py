@@ -1,6 +1,6 @@
 """A short search at one M of a sweep: which kernel wins there, and up to which M it stays the best."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from concurrent.futures import FIRST_COMPLETED, wait
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,10 +11,10 @@ from tuner.plan import Kernel, Schedule, ceil_div
 from tuner.rules.families import completed, family_of
 from tuner.search.estimate import estimate
 from tuner.search.evolution import Evolution
-from tuner.search.finalists import close_trials, heat_times
+from tuner.search.finalists import heat_times
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
-from tuner.search.power import sustained_handicap
+from tuner.search.power import handicapped, within
 from tuner.search.shipped import prior_for_searching
 from tuner.search.space import Space
 from tuner.workload.gemm import MAX_SIZE
@@ -47,7 +47,7 @@ class Proposer:
             self._model = CostModel(ledger.history(), self._seed, prior_for_searching(ledger.gpu))
         self._probes += 1
         random = ledger.space.random(self._seed)
-        evolution = Evolution(ledger.space, self._model, random, handicap=sustained_handicap)
+        evolution = Evolution(ledger.space, self._model, random)
         for failed in ledger.trials.keys() - ledger.times_us().keys():
             evolution.take(failed)
         latest = evolution.adopt(self.known[-1:], 1)
@@ -78,21 +78,12 @@ class Probe:
         return kernels
 
     def winner(self) -> Winner | None:
-        built = self.measure()
-        close = close_trials(self.ledger, HEAT_MARGIN)
-        if not close:
+        built, space = self.measure(), self.ledger.space
+        if not (close := within(handicapped(space, self.ledger.times_us()), HEAT_MARGIN)):
             return None
-        times_us = self.ledger.times_us()
-        close = list(self._by_score({each: times_us[each] for each in close}))
-        scores = self._by_score(heat_times(self.ledger, self._jobs, built, close, HEAT_RUNNERS))
-        tied = [each for each in scores if scores[each] <= TIE_MARGIN * min(scores.values())] or close[:1]
-        winners = [Winner(each, step_end(self.ledger.space, each)) for each in tied]
-        return max(winners, key=lambda winner: winner.last_m)
-
-    def _by_score(self, times_us: Mapping[Schedule, float]) -> dict[Schedule, float]:
-        """With their handicaps, the best first."""
-        scores = {each: us * sustained_handicap(self.ledger.space, each) for each, us in times_us.items()}
-        return dict(sorted(scores.items(), key=lambda item: item[1]))
+        rested = heat_times(self.ledger, self._jobs, built, close, HEAT_RUNNERS)
+        tied = within(handicapped(space, rested), TIE_MARGIN) or close[:1]
+        return max((Winner(each, step_end(space, each)) for each in tied), key=lambda winner: winner.last_m)
 
 
 def step_end(space: Space, schedule: Schedule) -> int:

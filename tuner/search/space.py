@@ -7,8 +7,10 @@ from dataclasses import replace
 from random import Random
 
 from tuner.hardware import Gpu
+from tuner.measure.floor import is_power_limited
 from tuner.plan import Schedule
-from tuner.rules.family import Family
+from tuner.rules.families import family_of
+from tuner.rules.family import Family, Footprint
 from tuner.search.completion import MOST_STEPS, completions, spread
 from tuner.search.constraint import FREE, Constraint
 from tuner.search.estimate import estimate
@@ -27,6 +29,7 @@ class Space:
         self, gemm: Gemm, gpu: Gpu, families: Sequence[Family], constraint: Constraint = FREE
     ) -> None:
         self.gemm, self.gpu, self.constraint = gemm, gpu, constraint
+        self.is_power_limited = is_power_limited(gemm, gpu)
         self._fixed, able = constraint.as_dict(), constraint.families_among(families)
         self.families = {family.name: family for family in able if not any(family.refusals(gemm, gpu))}
         self._knobs = {
@@ -38,14 +41,19 @@ class Space:
             for name, family in self.families.items()
         }
         self._neighbours: dict[Schedule, list[Schedule]] = {}
+        self._footprints: dict[Schedule, Footprint] = {}
 
     def random(self, seed: int) -> Random:
         """Each workload has its own, so that its search does not depend on the order of a list."""
         return Random(f"{seed} {self.gemm.key}")
 
+    def footprint(self, schedule: Schedule) -> Footprint:
+        if schedule not in self._footprints:
+            self._footprints[schedule] = family_of(schedule).footprint(self.gemm, schedule, self.gpu)
+        return self._footprints[schedule]
+
     def estimate_us(self, schedule: Schedule) -> float:
-        footprint = self.families[schedule.rule].footprint(self.gemm, schedule, self.gpu)
-        return estimate(self.gemm, footprint, self.gpu).time_us
+        return estimate(self.gemm, self.footprint(schedule), self.gpu).time_us
 
     def keeps(self, schedule: Schedule) -> bool:
         """Whether it is of a family that is searched, and has the fixed decisions."""

@@ -1,0 +1,127 @@
+"""Adds today's winners to the pools of `build_pools`, and times them beside each pool's fastest.
+
+    xz -d < logs/h200-pools.jsonl.xz > pools.jsonl
+    python -m tests.benchmarks.search_pools pools.jsonl --seconds 540 --output searched.jsonl
+    xz -9e < searched.jsonl > logs/h200-pools.jsonl.xz && tuner model evaluate
+
+The searches have 1, 16 and the default number of trials. Earlier winners stay in a pool as rivals.
+The exit status is 1 while workloads are left, and the output is written when none is.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+from tests.benchmarks.build_pools import WORKLOADS, held_out_workloads
+from tests.benchmarks.bulk_timing import Log, note, rounded, run_on_the_card
+from tuner.api.model import COUNTS
+from tuner.database import Database, Failure
+from tuner.errors import CudaError, InputError
+from tuner.measure.floor import is_power_limited
+from tuner.plan import Schedule
+from tuner.rules.families import FAMILIES
+from tuner.search.final import blame_the_card
+from tuner.search.ledger import Ledger
+from tuner.search.shape import ShapeSearch
+from tuner.search.space import Space
+
+FINALISTS = 8
+SEARCH_MARGIN_S = 4.0  # with less time left, a search stops early or skips its heat
+TURN_S, POWER_LIMITED_TURN_S = 0.05, 0.5  # for each finalist
+FINISHED = "pool_searched"  # the kind of line that marks a workload as done, and stays out of the output
+
+
+def search(gemm, trials, machine, jobs, budget, seed):
+    """The winner from an empty database. One trial is the model's pick, as `--trials 0` takes it."""
+    space = Space(gemm, machine.gpu, list(FAMILIES.values()))
+    with tempfile.TemporaryDirectory() as folder, Database(Path(folder, "db"), create=True) as database:
+        ledger = Ledger(database, space, machine.environments())
+        shape = ShapeSearch(space, ledger, jobs, budget, seed)
+        record = shape.predict() if trials == 1 else shape.measure(trials, lambda: None)
+    if record is None and budget.run_left_s:
+        raise CudaError(f"the search of {gemm} found nothing: {ledger.explain_failures()}")
+    return record and record.schedule
+
+
+def raced(gemm, gpu, times_us, rivals, jobs):
+    """The finalists' times. One that fails a check leaves `times_us`, and the final is held again."""
+    fastest = sorted(times_us, key=times_us.get)[:FINALISTS]
+    entrants = list(dict.fromkeys([*fastest, *filter(times_us.__contains__, rivals)]))
+    turn_s = POWER_LIMITED_TURN_S if is_power_limited(gemm, gpu) else TURN_S
+    results = jobs.final(gemm, kernels_of(gemm, entrants, jobs), turn_s * len(entrants)).result()
+    blame_the_card(results, much_to_lose=True)
+    finals = dict(zip(entrants, results, strict=True))
+    for schedule in (failed := [each for each in entrants if isinstance(finals[each], Failure)]):
+        note(f"{schedule} leaves the pool of {gemm}: {finals[schedule].detail}")
+        del times_us[schedule]
+    return raced(gemm, gpu, times_us, rivals, jobs) if failed else finals
+
+
+def kernels_of(gemm, schedules, jobs):
+    return [sound(gemm, build.result()) for build in [jobs.build(gemm, each) for each in schedules]]
+
+
+def sound(gemm, result):
+    if isinstance(result, Failure):
+        raise CudaError(f"a finalist of {gemm} failed: {result.detail}")
+    return result
+
+
+def with_winners(gemm, gpu, entries, winners, jobs):
+    """A pool's new entries."""
+    times_us = {Schedule.from_json(each["schedule"]): each["time_us"] for each in entries}
+    earlier = [Schedule.from_json(each["schedule"]) for each in entries if COUNTS[-1] in each.get("won", ())]
+    new = [each for each in dict.fromkeys(winners.values()) if each not in times_us]
+    for schedule, kernel in zip(new, kernels_of(gemm, new, jobs), strict=True):
+        times_us[schedule] = rounded(sound(gemm, jobs.measure(gemm, kernel).result()))
+    finals = raced(gemm, gpu, times_us, [*winners.values(), *earlier], jobs)
+    if failed := [each for each in winners.values() if each not in finals]:
+        raise CudaError(f"a winner of {gemm} failed its checks: {failed[0]}")
+    return [
+        {"schedule": schedule.to_json(), "time_us": time_us}
+        | ({"final_us": rounded(finals[schedule])} if schedule in finals else {})
+        | ({"won": won} if (won := [n for n, each in winners.items() if each == schedule]) else {})
+        for schedule, time_us in times_us.items()
+    ]
+
+
+def search_all(gemms, log, machine, jobs, budget, counts=COUNTS, seed=0):
+    """Returns how many workloads are left."""
+    if missing := [gemm for gemm in gemms if log.pool_of(gemm) is None]:
+        raise InputError(f"{missing[0]} has no pool of this card and these tools; `build_pools` times one")
+    left = [gemm for gemm in gemms if not any(row["kind"] == FINISHED for row in log.rows[gemm])]
+    for done, gemm in enumerate(left):
+        winners, seconds = {}, {}
+        for trials in reversed(counts):
+            started = time.monotonic()
+            winners[trials] = search(gemm, trials, machine, jobs, budget, seed)
+            seconds[trials] = round(time.monotonic() - started, 1)
+        if budget.run_left_s <= SEARCH_MARGIN_S:  # they may have been cut short
+            return len(left) - done
+        log.add_pool(gemm, with_winners(gemm, log.gpu, log.pool_of(gemm), winners, jobs))
+        log.write(FINISHED, gemm, environments=log.environments, seconds=seconds)
+        note(f"{gemm}: seconds by trials, {seconds}")
+    return 0
+
+
+def save(gemms, log, path):
+    rows = ([row for row in log.rows[gemm] if row["kind"] == "pool"][-1] for gemm in gemms)
+    Path(path).write_text("".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows))
+
+
+def run(arguments, machine, jobs, budget):
+    gemms, log = (
+        held_out_workloads(arguments.workloads, arguments.seed),
+        Log(arguments.log, machine, "pool_trial"),
+    )
+    if not (left := search_all(gemms, log, machine, jobs, budget, seed=arguments.seed)):
+        save(gemms, log, arguments.output)
+    return left
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--output", required=True, help="for the finished pools alone")
+    run_on_the_card(parser, WORKLOADS, run)

@@ -1,0 +1,49 @@
+"""Searches of workloads that meet the power limit."""
+
+import pytest
+
+from tests.support.fake_jobs import MACHINE, FakeJobs, tune
+from tests.support.schedules import wgmma
+from tuner.database import Database
+from tuner.hardware import H100
+from tuner.rules.families import FAMILIES
+from tuner.search.budget import Budget
+from tuner.search.descent import lead_of
+from tuner.search.explore import trials_left
+from tuner.search.finalists import brief_finalists, finalists
+from tuner.search.ledger import Ledger
+from tuner.search.space import Space
+from tuner.workload import Gemm
+
+LIMITED, UNLIMITED = Gemm(2048, 4096, 4096), Gemm(2048, 4096, 64)
+SMALL, LARGE = wgmma(128, 128, 64, 4, consumers=2), wgmma(128, 256, 64, 4, consumers=2, cluster_m=2)
+
+
+def ledger_of(database, gemm):
+    return Ledger(database, Space(gemm, H100, [FAMILIES["wgmma"]]), MACHINE.environments())
+
+
+@pytest.mark.parametrize(
+    ("gemm", "lag", "leader"), [(LIMITED, 1.015, LARGE), (LIMITED, 1.06, SMALL), (UNLIMITED, 1.015, SMALL)]
+)
+def test_a_larger_tile_leads_despite_a_small_lag(db, gemm, lag, leader):
+    times = {SMALL: 100.0, LARGE: 100.0 * lag}
+    with Database(db, create=True) as database:
+        ledger = ledger_of(database, gemm)
+        for schedule, time_us in times.items():
+            ledger.add(schedule, time_us)
+        chosen = finalists(ledger, FakeJobs(on_heat=times.get), {}, Budget(None))
+        assert lead_of(ledger).schedule == chosen[0] == brief_finalists(ledger)[0] == leader
+
+
+def test_a_third_of_a_long_search_is_left_for_the_heat(db):
+    with Database(db, create=True) as database:
+        limited, unlimited = (ledger_of(database, gemm) for gemm in (LIMITED, UNLIMITED))
+        assert [trials_left(limited, trials) for trials in (16, 64, 80, 128, 300)] == [16, 64, 64, 85, 200]
+        assert trials_left(unlimited, 128) == 128
+
+
+@pytest.mark.parametrize(("time_us", "runners"), [(200, 14), (900, 10), (5000, 7)])
+def test_long_calls_get_a_smaller_heat(db, time_us, runners):
+    tune(db, [LIMITED], jobs := FakeJobs(on_measure=lambda _: time_us + 10), trials=64, rules="wgmma")
+    assert len(jobs.heats[0]) == runners
