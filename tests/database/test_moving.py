@@ -155,7 +155,11 @@ def test_compression_is_told_from_the_content_also_on_standard_input(a, b, db_co
     assert out.splitlines()[0] == "-: took 2 of 4 trials, 0 of 0 records, 0 of 0 comparisons"
 
 
-@pytest.mark.parametrize("log", sorted(ROOT.glob("logs/*.jsonl.xz")), ids=lambda path: path.name)
+NO_EXPORTS = ("-collected-trials.jsonl.xz", "-pools.jsonl.xz")  # the cost model's benchmarks write these
+EXPORTS = [path for path in sorted(ROOT.glob("logs/*.jsonl.xz")) if not path.name.endswith(NO_EXPORTS)]
+
+
+@pytest.mark.parametrize("log", EXPORTS, ids=lambda path: path.name)
 def test_the_projects_own_exports_import(b, db_command, monkeypatch, log):
     monkeypatch.undo()
     header, *lines = lzma.decompress(log.read_bytes()).decode().splitlines(keepends=True)

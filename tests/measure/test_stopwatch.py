@@ -76,8 +76,32 @@ def test_each_contender_runs_on_rotating_operands_of_its_own_workload(harness, t
             assert len({operands.extras[name] for operands in contenders[2].seen}) >= len(third)
 
 
-def test_a_final_of_bursts_gives_the_time_of_a_card_under_its_power_limit(timed, monkeypatch):
-    clock, gemm = timed.device, small("bfloat16")
+@pytest.fixture
+def bench(timed, monkeypatch):
+    monkeypatch.setattr("tuner.measure.bench.gpu_at", lambda _: timed.gpu)
+    monkeypatch.setattr("tuner.measure.bench.Device", lambda _: timed.device)
+    monkeypatch.setattr("tuner.measure.bench.Harness", lambda *_: timed)
+    monkeypatch.setattr("tuner.measure.bench.Gate", mock.Mock())
+    monkeypatch.setattr(Bench, "_load", lambda _, contender, owner: contender)
+    bench = Bench(0)
+    bench.prepare(small("bfloat16"), Data.EXACT)
+    return bench
+
+
+@pytest.mark.parametrize("phase", range(0, 100_000, 20_000))
+def test_a_dip_of_the_clock_does_not_decide_a_sustained_final(timed, bench, monkeypatch, phase):
+    clock = timed.device
+
+    class Dipping(Ticking):
+        def launch(self, operands):
+            clock.now_us += self.call_us * (1.2 if (clock.now_us + phase) % 100_000 < 20_000 else 1)
+
+    monkeypatch.setattr("tuner.measure.bench.is_power_limited", lambda *_: True)
+    assert bench.race([Dipping(clock, 100), Dipping(clock, 101)], 0.08) == pytest.approx([100, 101])
+
+
+def test_a_final_of_bursts_gives_the_time_of_a_card_under_its_power_limit(timed, bench, monkeypatch):
+    clock = timed.device
 
     class Throttled(Ticking):
         def launch(self, operands):
@@ -86,13 +110,6 @@ def test_a_final_of_bursts_gives_the_time_of_a_card_under_its_power_limit(timed,
 
     clock.rested_us = 0
     monkeypatch.setattr("time.sleep", lambda seconds: seconds and setattr(clock, "rested_us", clock.now_us))
-    monkeypatch.setattr("tuner.measure.bench.gpu_at", lambda _: timed.gpu)
-    monkeypatch.setattr("tuner.measure.bench.Device", lambda _: clock)
-    monkeypatch.setattr("tuner.measure.bench.Harness", lambda *_: timed)
-    monkeypatch.setattr("tuner.measure.bench.Gate", mock.Mock())
-    monkeypatch.setattr(Bench, "_load", lambda _, contender, owner: contender)
-    bench = Bench(0)
-    bench.prepare(gemm, Data.EXACT)
     assert bench.race([Throttled(clock, 10), Throttled(clock, 12)], 1e-6) == pytest.approx([10, 12])
 
 

@@ -59,7 +59,7 @@ def tuner(monkeypatch, capsys):
 def test_the_shipped_model_is_small_has_todays_features_and_names_its_cards(tuner):
     status, table, _ = tuner("show")
     assert status == 0 and "NVIDIA H200" in table and "A100" not in table
-    assert shipped.PATH.stat().st_size < 300_000
+    assert shipped.PATH.stat().st_size < 400_000
 
 
 def test_a_feature_with_a_new_meaning_is_noticed_and_tuning_goes_on(monkeypatch):

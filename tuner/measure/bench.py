@@ -90,7 +90,7 @@ class Bench:
                 self._stopwatch.sustained([contenders[i] for i in group], rounds, turn_s) if group else []
             )
             for index, each in zip(group, samples, strict=True):
-                times[index] = statistics.fmean(each)
+                times[index] = _between_dips(each)
         return [times[index] for index in range(len(quick))]
 
     @property
@@ -110,3 +110,11 @@ class Bench:
         result = use(contender)
         owner.close()  # not after a fault, when unloading would fail too and hide the cause
         return result
+
+
+def _between_dips(samples: list[float]) -> float:
+    """The lower quartile. At its limit, an H200 slows by up to a quarter for about 0.2 s of each second.
+
+    Such a dip can cover a whole turn, and falls on whichever contender is running.
+    """
+    return sorted(samples)[len(samples) // 4]

@@ -6,6 +6,7 @@ that what one card taught means something on another.
 
 import functools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tuner.hardware import Gpu
@@ -20,6 +21,7 @@ from tuner.workload import DTYPE_BITS, Gemm, byte_width
 _OWN_DECISIONS = (
     "swap",
     "consumers",
+    "ping_pong",
     "store_buffers",
     "store",
     "defer_store",
@@ -58,8 +60,13 @@ def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu, shape: Footprint | Non
         list(FAMILIES).index(schedule.rule),
         *(decisions.get(name, math.nan) for name in _OWN_DECISIONS),
         *_of_footprint(gemm, shape, parts, gpu).values(),
+        *_of_loads(gemm, shape, parts, gpu).values(),
+        *_of_instruction(shape, parts, decisions).values(),
         *(value / time_us if name.endswith("_us") else value for name, value in parts._asdict().items()),
         time_us / floor,
+        time_us / LAUNCH_US,
+        parts.math_us / parts.memory_us,
+        parts.inbound_us / parts.math_us,
     )
     tile = shape.tile_m, shape.tile_n, shape.split_k, shape.cluster_k, decisions.get("ping_pong")
     return Features(time_us, values, (schedule.rule, *tile), schedule)
@@ -84,11 +91,15 @@ def _of_workload(gemm: Gemm, gpu: Gpu) -> tuple[float, tuple[float, ...]]:
         gemm.constant_b,
         gemm.promotes,
         len(gemm.formula().nodes),
+        math.gcd(gemm.a_row_length * byte_width(gemm.dtype), _LINE_BYTES),
+        math.gcd(gemm.b_row_length * byte_width(gemm.dtype), _LINE_BYTES),
+        math.gcd(gemm.out_n * byte_width(gemm.out_dtype), _LINE_BYTES),
     )
 
 
 def _of_footprint(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> dict[str, float]:
     limits, step_bytes = gpu.architecture, shape.tile_k * byte_width(gemm.dtype)
+    cluster_rows = gemm.m / (shape.tile_m * shape.cluster_m)
     return vars(shape) | {
         "tile_k": step_bytes,
         "threads": shape.threads / limits.threads,
@@ -102,4 +113,35 @@ def _of_footprint(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> di
         "band_rows": shape.group_m * shape.tile_m * shape.cluster_m,
         "cluster": shape.cluster_m * shape.cluster_n * shape.cluster_k,
         "output_alignment": math.gcd(shape.tile_n * byte_width(gemm.out_dtype), _LINE_BYTES),
+        "blocks": parts.busy_share * parts.waves,
+        "slices": shape.split_k * shape.cluster_k,
+        "filled_rows": cluster_rows / math.ceil(cluster_rows),
     }
+
+
+def _of_loads(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> dict[str, float]:
+    """How the tiles' rows lie in the cache lines, and how much is on its way at once."""
+    size, steps = byte_width(gemm.dtype), parts.steps * parts.waves
+    a_bytes = size * (shape.tile_k if gemm.a_layout == "mk" else shape.tile_m)
+    b_bytes = size * (shape.tile_k if gemm.b_layout == "nk" else shape.tile_n)
+    lines = min(shape.tile_m, gemm.m) + min(shape.tile_n, gemm.n)
+    stage = lines * shape.tile_k * size / gpu.architecture.block_shared_bytes
+    in_flight = stage * min(shape.stages, steps)
+    return {
+        "a_width": math.gcd(a_bytes, _LINE_BYTES),
+        "b_width": math.gcd(b_bytes, _LINE_BYTES),
+        "a_alignment": math.gcd(a_bytes, gemm.a_row_length * size, _LINE_BYTES),
+        "b_alignment": math.gcd(b_bytes, gemm.b_row_length * size, _LINE_BYTES),
+        "stage": stage,
+        "in_flight": in_flight,
+        "in_flight_on_the_card": in_flight * min(parts.busy_share * parts.waves, 1),
+        "steps": steps,
+        "step_time": parts.time_us / steps / LAUNCH_US,
+    }
+
+
+def _of_instruction(shape: Footprint, parts: Estimate, decisions: Mapping[str, int]) -> dict[str, float]:
+    rows, columns = (shape.tile_m, shape.tile_n)[:: -1 if decisions.get("swap") else 1]
+    consumers = decisions.get("consumers", math.nan)
+    busy = min(consumers, parts.waves) if decisions.get("ping_pong") else consumers
+    return {"rows": rows, "columns": columns, "busy_consumers": busy}

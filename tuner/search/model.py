@@ -5,7 +5,7 @@ the user's other workloads did, and a third, which is cheap to refit, what this 
 """
 
 import copy
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,9 +20,8 @@ TIE_LOG_TIME = 0.01  # times this close are noise, and teach nothing
 MIN_SAMPLES = 4
 HISTORY_TREES, OWN_TREES = 100, 30
 HISTORY_TREES_AFTER_PRIOR = 40
-# A search chose the prior's trials, so they hold little that is bad. It may only reorder what the estimate
-# puts close together.
-LARGEST_CORRECTION = 0.3 * SCORE_PER_LOG_TIME
+# A search ranks thousands of schedules, and would find wherever the prior's trees are wildly wrong.
+LARGEST_CORRECTION = 0.6 * SCORE_PER_LOG_TIME
 _PARAMETERS = {
     "objective": "rank:pairwise",
     "lambdarank_pair_method": "mean",
@@ -87,8 +86,10 @@ class CostModel:
         """Higher is faster."""
         return self._scores(features, _matrix(features))
 
-    def next_trees(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> xgboost.Booster:
-        """Trees that correct its scores, from the order within each group."""
+    def next_trees(
+        self, groups: Sequence[Sequence[Sample]], trees: int, settings: Mapping[str, object]
+    ) -> xgboost.Booster:
+        """Trees that correct its scores, from the order within each group. `settings` are XGBoost's."""
         features = [sample.features for group in groups for sample in group]
         matrix = _matrix(features)
         data = xgboost.DMatrix(
@@ -98,7 +99,7 @@ class CostModel:
             base_margin=self._scores(features, matrix),
             nthread=1,
         )
-        return xgboost.train({**_PARAMETERS, "max_depth": depth, "seed": self._seed}, data, trees)
+        return xgboost.train({**_PARAMETERS, **settings, "seed": self._seed}, data, trees)
 
     def _scores(self, features: Sequence[Features], matrix: np.ndarray) -> np.ndarray:
         scores = -SCORE_PER_LOG_TIME * np.log([each.estimate_us for each in features])
@@ -110,7 +111,7 @@ class CostModel:
 
     def _fit(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> None:
         if groups := [group for group in groups if len(group) >= MIN_SAMPLES]:
-            self._boosters.append(self.next_trees(groups, trees, depth))
+            self._boosters.append(self.next_trees(groups, trees, {"max_depth": depth}))
 
 
 def _matrix(features: Sequence[Features]) -> np.ndarray:

@@ -19,7 +19,7 @@ from tuner.workload import Gemm
 
 PATH = Path(__file__).with_name("model.ubj")
 VERSION = 1  # of the notes that are stored with the trees
-SEEN_WEIGHT, UNSEEN_WEIGHT = 0.8, 0.4  # by whether the trees have seen the card's architecture
+SEEN_WEIGHT, UNSEEN_WEIGHT = 0.8, 0.3  # by whether the trees have seen the card's architecture
 _ATTRIBUTE = "tuner"
 
 _TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 4}

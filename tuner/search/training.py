@@ -7,7 +7,15 @@ from tuner.search.model import MIN_SAMPLES, CostModel, choices_in
 from tuner.search.pools import Pool, trials_by_card
 from tuner.search.shipped import Notes, Trained, features_digest
 
-TREES, DEPTH = 100, 5  # which keep the file under 300 KB
+TREES = 200  # which keep the file under 400 KB
+# Only pairs with one of a workload's 12 best-ranked count, since the order of the slow ones never matters.
+SETTINGS = {
+    "max_depth": 4,
+    "eta": 0.3,
+    "lambda": 20.0,
+    "lambdarank_pair_method": "topk",
+    "lambdarank_num_pair_per_sample": 12,
+}
 
 
 def train(pools: Sequence[Pool]) -> Trained:
@@ -26,4 +34,4 @@ def train(pools: Sequence[Pool]) -> Trained:
         pairs=list(map(list, sorted({(pool.gemm.n, pool.gemm.k) for pool in pools}))),
         choices=list(map(list, sorted(choices_in(each for pool in pools for each in pool.times_us)))),
     )
-    return Trained(CostModel([], seed=0).next_trees([pool.samples for pool in pools], TREES, DEPTH), notes)
+    return Trained(CostModel([], seed=0).next_trees([pool.samples for pool in pools], TREES, SETTINGS), notes)
