@@ -37,7 +37,7 @@ def crawl(schedule):
 
 def sweep(db, jobs, **options):
     with Database(db, create=True) as database:
-        run = make_run(trials=2, rules="mma", **options)
+        run = make_run(trials=4, rules="mma", **options)
         return tune_ranges(run, [Gemm(1, 2048, 512)], [range(90, 201)], database, jobs)
 
 

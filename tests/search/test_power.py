@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.fake_jobs import MACHINE, FakeJobs, tune
+from tests.support.fake_jobs import MACHINE, FakeJobs
 from tests.support.schedules import wgmma
 from tuner.database import Database
 from tuner.hardware import H100
@@ -45,5 +45,9 @@ def test_a_third_of_a_long_search_is_left_for_the_heat(db):
 
 @pytest.mark.parametrize(("time_us", "runners"), [(200, 14), (900, 10), (5000, 7)])
 def test_long_calls_get_a_smaller_heat(db, time_us, runners):
-    tune(db, [LIMITED], jobs := FakeJobs(on_measure=lambda _: time_us + 10), trials=64, rules="wgmma")
+    with Database(db, create=True) as database:
+        ledger = ledger_of(database, LIMITED)
+        for tile_n in range(128, 257, 8):
+            ledger.add(wgmma(128, tile_n, 64, 4, consumers=2), time_us + 10)
+        finalists(ledger, jobs := FakeJobs(), {}, Budget(None))
     assert len(jobs.heats[0]) == runners

@@ -1,6 +1,7 @@
 """Ranges of M, on a fake stopwatch."""
 
 import itertools
+import math
 from dataclasses import replace
 
 import pytest
@@ -18,7 +19,7 @@ from tuner.runtime.spans import span_at, spans_of
 from tuner.search.ledger import Ledger
 from tuner.search.probe import Probe, step_end
 from tuner.search.space import Space
-from tuner.search.sweep import anchors
+from tuner.search.sweep import LEAST_GROWTH, anchors
 from tuner.workload import Gemm
 
 GEMM = Gemm(1, 4096, 512, b_layout="nk")
@@ -68,7 +69,7 @@ def test_at_the_power_limit_a_probe_gives_up_a_small_lead_for_a_larger_tile(db, 
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
     results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
     assert covered(results) == list(sizes)
-    assert 2 < len(results) < 15
+    assert 2 < len(results) < math.log(sizes.stop / sizes.start, LEAST_GROWTH)
     assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
     served = [span for span in spans(db) if span.is_tuned]
     assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [
@@ -200,6 +201,20 @@ def test_another_driver_sweeps_again(db):
     sweep(db, FakeJobs())
     assert covered(sweep(db, FakeJobs(), machine=replace(MACHINE, driver="13.1"))) == list(SIZES)
     assert {span.record.environment.driver for span in spans(db)} == {"13.1"}
+
+
+def test_a_stale_record_that_beats_the_favourite_becomes_current(db):
+    first = sweep(db, FakeJobs())
+    winners = {result.schedule for result in first}
+    jobs = FakeJobs(
+        on_measure=lambda each: 1e3 if each in winners else None,
+        on_final=lambda each: 1.0 if each in winners else None,
+    )
+    machine = replace(MACHINE, driver="13.1")
+    second = sweep(db, jobs, machine=machine)
+    assert winners & {result.schedule for result in second}
+    assert sweep(db, again := FakeJobs(), machine=machine) == second
+    assert (again.measured, again.finals) == ([], [])
 
 
 def test_where_m_is_a_rows_length_spans_end_aligned_but_for_the_last(db):

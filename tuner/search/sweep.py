@@ -104,10 +104,14 @@ class Sweep:
         return self._entered(self._ledger_at(min(reach, self._limit(m, sizes))))
 
     def _entered(self, ledger: Ledger, favourite: Schedule | None = None) -> Probe:
-        """With nothing where a record stands, else with the favourite alone if that is legal there."""
+        """With nothing where a record stands, else with the favourite if that is legal there.
+
+        A stale record's schedule enters too, or it could win the final and stay stale.
+        """
         record = ledger.best_record(Status.MEASURED)
         if record is not None and ledger.stands(record):
             return Probe(ledger, self._jobs, ())
+        stale = [record.schedule] if record is not None and ledger.space.is_legal(record.schedule) else []
         if favourite is not None and ledger.space.is_legal(favourite):
-            return Probe(ledger, self._jobs, [favourite])
-        return Probe(ledger, self._jobs, self._proposer.candidates(ledger))
+            return Probe(ledger, self._jobs, [favourite, *stale])
+        return Probe(ledger, self._jobs, [*self._proposer.candidates(ledger), *stale])
