@@ -33,6 +33,10 @@ TURN_S, POWER_LIMITED_TURN_S = 0.05, 0.5  # for each finalist
 FINISHED = "pool_searched"  # the kind of line that marks a workload as done, and stays out of the output
 
 
+class FailedWinnerError(Exception):
+    """Its workload stays unfinished, and the others go on."""
+
+
 def search(gemm, trials, machine, jobs, budget, seed):
     """The winner from an empty database. One trial is the model's pick, as `--trials 0` takes it."""
     space = Space(gemm, machine.gpu, list(FAMILIES.values()))
@@ -65,7 +69,7 @@ def kernels_of(gemm, schedules, jobs):
 
 def sound(gemm, result):
     if isinstance(result, Failure):
-        raise CudaError(f"a finalist of {gemm} failed: {result.detail}")
+        raise FailedWinnerError(f"a finalist of {gemm} failed: {result.detail}")
     return result
 
 
@@ -78,7 +82,7 @@ def with_winners(gemm, gpu, entries, winners, jobs):
         times_us[schedule] = rounded(sound(gemm, jobs.measure(gemm, kernel).result()))
     finals = raced(gemm, gpu, times_us, [*winners.values(), *earlier], jobs)
     if failed := [each for each in winners.values() if each not in finals]:
-        raise CudaError(f"a winner of {gemm} failed its checks: {failed[0]}")
+        raise FailedWinnerError(f"a winner of {gemm} failed its checks: {failed[0]}")
     return [
         {"schedule": schedule.to_json(), "time_us": time_us}
         | ({"final_us": rounded(finals[schedule])} if schedule in finals else {})
@@ -92,18 +96,24 @@ def search_all(gemms, log, machine, jobs, budget, counts=COUNTS, seed=0):
     if missing := [gemm for gemm in gemms if log.pool_of(gemm) is None]:
         raise InputError(f"{missing[0]} has no pool of this card and these tools; `build_pools` times one")
     left = [gemm for gemm in gemms if not any(row["kind"] == FINISHED for row in log.rows[gemm])]
-    for done, gemm in enumerate(left):
+    done = 0
+    for gemm in left:
         winners, seconds = {}, {}
         for trials in reversed(counts):
             started = time.monotonic()
             winners[trials] = search(gemm, trials, machine, jobs, budget, seed)
             seconds[trials] = round(time.monotonic() - started, 1)
         if budget.run_left_s <= SEARCH_MARGIN_S:  # they may have been cut short
-            return len(left) - done
-        log.add_pool(gemm, with_winners(gemm, log.gpu, log.pool_of(gemm), winners, jobs))
+            break
+        try:
+            log.add_pool(gemm, with_winners(gemm, log.gpu, log.pool_of(gemm), winners, jobs))
+        except FailedWinnerError as error:  # to leave it out of the table would flatter the search
+            note(str(error))
+            continue
         log.write(FINISHED, gemm, environments=log.environments, seconds=seconds)
         note(f"{gemm}: seconds by trials, {seconds}")
-    return 0
+        done += 1
+    return len(left) - done
 
 
 def save(gemms, log, path):

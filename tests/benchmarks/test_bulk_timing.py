@@ -10,7 +10,7 @@ import pytest
 from tests.benchmarks.build_pools import build, held_out_workloads
 from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, rounded, time_in_turn
 from tests.benchmarks.collect_trials import WORKLOADS, collect
-from tests.benchmarks.search_pools import FINALISTS, save, search_all
+from tests.benchmarks.search_pools import FINALISTS, save, search, search_all
 from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
 from tuner.api.model import evaluate
@@ -104,12 +104,12 @@ def test_pools_resume_drop_a_wrong_finalist_and_are_evaluated(tmp_path):
     def log(path=path):
         return Log(path, MACHINE, "pool_trial")
 
-    def search(jobs, budget, path=path):
+    def run(jobs, budget, path=path):
         return search_all(GEMMS, log(path), MACHINE, jobs, budget, (1, 4))
 
     assert build(GEMMS, log(), stopping_after(15, budget), budget, 12) > 0
     with pytest.raises(InputError, match="has no pool"):
-        search(FakeJobs(), Budget(None))
+        run(FakeJobs(), Budget(None))
     assert build(GEMMS, log(), FakeJobs(), Budget(None), 12) == 0
     rows = list(map(json.loads, path.read_text().splitlines()))
     timed = [(str(row["workload"]), str(row["schedule"])) for row in rows if row.get("time_us")]
@@ -121,8 +121,8 @@ def test_pools_resume_drop_a_wrong_finalist_and_are_evaluated(tmp_path):
         return Failure(Outcome.WRONG_RESULT, "planted") if schedule in wrong else None
 
     budget = Budget(None)
-    assert search(stopping_after(2, budget), budget) == 2
-    assert search(jobs := FakeJobs(on_final=spoil_one), Budget(None)) == 0
+    assert run(stopping_after(2, budget), budget) == 2
+    assert run(jobs := FakeJobs(on_final=spoil_one), Budget(None)) == 0
     save(GEMMS, log(), output)
     pools = read_pools([output])
     assert not pools.searched and [pool.gemm for pool in pools.stored] == GEMMS
@@ -130,5 +130,20 @@ def test_pools_resume_drop_a_wrong_finalist_and_are_evaluated(tmp_path):
     assert set(pools.stored[1].winners.values()) <= set(jobs.finals[-1])
     assert set(evaluate([output], print)[1].shares[SEARCH]) == {1, 4}
     jobs = FakeJobs()
-    assert search(jobs, Budget(None)) == 0 and not jobs.finals
-    assert search(jobs, Budget(None), output) == 0 and jobs.finals
+    assert run(jobs, Budget(None)) == 0 and not jobs.finals
+    assert run(jobs, Budget(None), output) == 0 and jobs.finals
+
+
+def test_a_pick_that_fails_leaves_its_pool_unfinished_and_the_others_go_on(tmp_path, capsys):
+    log = Log(tmp_path / "pools.jsonl", MACHINE, "pool_trial")
+    build(GEMMS, log, FakeJobs(), Budget(None), 4)
+
+    def spoil_the_first_final(schedule):
+        is_first_pool = len(jobs.finals) == 1 and schedule == pick
+        return Failure(Outcome.WRONG_RESULT, "planted") if is_first_pool else None
+
+    pick = search(GEMMS[0], 1, MACHINE, FakeJobs(), Budget(None), 0)
+    jobs = FakeJobs(on_final=spoil_the_first_final)
+    assert search_all(GEMMS, log, MACHINE, jobs, Budget(None), (1,)) == 1
+    assert f"a winner of {GEMMS[0]} failed" in capsys.readouterr().err
+    assert search_all(GEMMS, log, MACHINE, FakeJobs(), Budget(None), (1,)) == 0

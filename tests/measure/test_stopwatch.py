@@ -97,7 +97,20 @@ def test_a_dip_of_the_clock_does_not_decide_a_sustained_final(timed, bench, monk
             clock.now_us += self.call_us * (1.2 if (clock.now_us + phase) % 100_000 < 20_000 else 1)
 
     monkeypatch.setattr("tuner.measure.bench.is_power_limited", lambda *_: True)
-    assert bench.race([Dipping(clock, 100), Dipping(clock, 101)], 0.08) == pytest.approx([100, 101])
+    times_us = bench.race([Dipping(clock, 100), Dipping(clock, 101)], 0.08)
+    assert times_us == pytest.approx([100, 101], rel=0.002)  # a sample may catch a dip's edge
+
+
+def test_a_steady_drift_favours_no_place_in_a_sustained_final(timed, bench, monkeypatch):
+    clock = timed.device
+
+    class Warming(Ticking):
+        def launch(self, operands):
+            clock.now_us += self.call_us * (1 + 0.03 * clock.now_us / 200_000)
+
+    monkeypatch.setattr("tuner.measure.bench.is_power_limited", lambda *_: True)
+    times_us = bench.race([Warming(clock, 100) for _ in range(4)], 0.16)
+    assert max(times_us) / min(times_us) < 1.002
 
 
 def test_a_final_of_bursts_gives_the_time_of_a_card_under_its_power_limit(timed, bench, monkeypatch):

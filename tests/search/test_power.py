@@ -36,7 +36,7 @@ def test_a_larger_tile_leads_despite_a_small_lag(db, gemm, lag, leader):
         assert lead_of(ledger).schedule == chosen[0] == brief_finalists(ledger)[0] == leader
 
 
-def test_a_third_of_a_long_search_is_left_for_the_heat(db):
+def test_a_third_of_a_long_search_is_left_for_the_final(db):
     with Database(db, create=True) as database:
         limited, unlimited = (ledger_of(database, gemm) for gemm in (LIMITED, UNLIMITED))
         assert [trials_left(limited, trials) for trials in (16, 64, 80, 128, 300)] == [16, 64, 64, 85, 200]

@@ -1,7 +1,6 @@
 """Ranges of M, on a fake stopwatch."""
 
 import itertools
-import math
 from dataclasses import replace
 
 import pytest
@@ -19,7 +18,7 @@ from tuner.runtime.spans import span_at, spans_of
 from tuner.search.ledger import Ledger
 from tuner.search.probe import Probe, step_end
 from tuner.search.space import Space
-from tuner.search.sweep import LEAST_GROWTH, anchors
+from tuner.search.sweep import anchors
 from tuner.workload import Gemm
 
 GEMM = Gemm(1, 4096, 512, b_layout="nk")
@@ -69,7 +68,7 @@ def test_at_the_power_limit_a_probe_gives_up_a_small_lead_for_a_larger_tile(db, 
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
     results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
     assert covered(results) == list(sizes)
-    assert 2 < len(results) < math.log(sizes.stop / sizes.start, LEAST_GROWTH)
+    assert 2 < len(results) < 18
     assert {result.schedule for result in results} <= set(itertools.chain(*jobs.finals))
     served = [span for span in spans(db) if span.is_tuned]
     assert [(span.first_m, span.last_m, span.record.schedule) for span in served] == [

@@ -18,6 +18,7 @@ from tuner.measure.stopwatch import Stopwatch
 from tuner.runtime.devices import gpu_at
 from tuner.workload import Gemm
 
+DIP_MARGIN = 1.04  # over the lower quartile
 RACE_ROUNDS = 2
 CLOSE_MARGIN = 1.25
 
@@ -113,8 +114,10 @@ class Bench:
 
 
 def _between_dips(samples: list[float]) -> float:
-    """The lower quartile. At its limit, an H200 slows by up to a quarter for about 0.2 s of each second.
+    """At its limit, an H200 slows by up to a quarter for about 0.2 s of each second.
 
-    Such a dip can cover a whole turn, and falls on whichever contender is running.
+    Such a dip can cover a whole turn, and falls on whichever contender is running. The other samples are
+    averaged, so that the rounds still cancel a drift.
     """
-    return sorted(samples)[len(samples) // 4]
+    limit = DIP_MARGIN * sorted(samples)[len(samples) // 4]
+    return statistics.fmean(each for each in samples if each <= limit)

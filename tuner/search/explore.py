@@ -12,7 +12,7 @@ from tuner.search.ledger import Ledger
 
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
-# At the power limit, short timings soon cannot tell the leaders apart, and the heat needs the time.
+# At the power limit, short timings soon cannot tell the leaders apart, and the final needs the time.
 POWER_LIMITED_SHARE, UNCUT_TRIALS = 2 / 3, 64
 _POLL_S = 0.05  # how soon a deadline or an interrupt is noticed
 

@@ -106,12 +106,13 @@ class Sweep:
     def _entered(self, ledger: Ledger, favourite: Schedule | None = None) -> Probe:
         """With nothing where a record stands, else with the favourite if that is legal there.
 
-        A stale record's schedule enters too, or it could win the final and stay stale.
+        Stale records' schedules enter too, or one could win the final and stay stale.
         """
         record = ledger.best_record(Status.MEASURED)
         if record is not None and ledger.stands(record):
             return Probe(ledger, self._jobs, ())
-        stale = [record.schedule] if record is not None and ledger.space.is_legal(record.schedule) else []
+        earlier = (each.schedule for each in ledger.records(Status.MEASURED) if not ledger.stands(each))
+        stale = list(filter(ledger.space.is_legal, earlier))
         if favourite is not None and ledger.space.is_legal(favourite):
             return Probe(ledger, self._jobs, [favourite, *stale])
         return Probe(ledger, self._jobs, [*self._proposer.candidates(ledger), *stale])
