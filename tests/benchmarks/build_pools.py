@@ -35,7 +35,8 @@ AHEAD = 2  # workloads
 
 
 def estimates_top(space, random, count):
-    with patch("tuner.search.evolution.handicap", lambda *_: 1.0):
+    """With no handicap, and any number of one tile."""
+    with patch.multiple("tuner.search.evolution", handicap=lambda *_: 1.0, MOST_OF_A_TILE=count):
         evolution = Evolution(space, CostModel([], 0), random)
         return [evolution.ranking() for _ in range(BREEDING_ROUNDS)][-1][:count]
 
@@ -69,8 +70,13 @@ def build(gemms, log, jobs, budget, count=OF_EACH_SOURCE, seed=0):
 
 
 def held_out_workloads(count, seed):
-    trained = shipped.load(shipped.PATH)
-    return varied_workloads(count, seed, lambda gemm: is_held_out(gemm) and not trained.has_seen(gemm))
+    trained, owners = shipped.load(shipped.PATH), {}
+
+    def is_new(gemm):
+        is_unseen = is_held_out(gemm) and not trained.has_seen(gemm)
+        return is_unseen and owners.setdefault((gemm.n, gemm.k), gemm) == gemm
+
+    return varied_workloads(count, seed, is_new)
 
 
 def run(arguments, machine, jobs, budget):

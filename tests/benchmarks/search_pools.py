@@ -1,11 +1,12 @@
 """Adds today's winners to the pools of `build_pools`, and times them beside each pool's fastest.
 
-    xz -d < logs/h200-pools.jsonl.xz > pools.jsonl
     python -m tests.benchmarks.search_pools pools.jsonl --seconds 540 --output searched.jsonl
     xz -9e < searched.jsonl > logs/h200-pools.jsonl.xz && tuner model evaluate
 
-The searches have 1, 16 and the default number of trials. Earlier winners stay in a pool as rivals.
-The exit status is 1 while workloads are left, and the output is written when none is.
+The searches have 1, 16 and the default number of trials. After a change of the search, start from
+the unpacked output, where earlier winners stay as rivals.
+The exit status is 1 while workloads are left, and the output is written when none is. A finalist that fails
+is named and its workload is left, since that is a fault to mend first.
 """
 
 import argparse

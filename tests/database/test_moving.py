@@ -155,7 +155,7 @@ def test_compression_is_told_from_the_content_also_on_standard_input(a, b, db_co
     assert out.splitlines()[0] == "-: took 2 of 4 trials, 0 of 0 records, 0 of 0 comparisons"
 
 
-NO_EXPORTS = ("-collected-trials.jsonl.xz", "-pools.jsonl.xz")  # the cost model's benchmarks write these
+NO_EXPORTS = ("-collected-trials.jsonl.xz", "-ranked-trials.jsonl.xz", "-pools.jsonl.xz")  # from benchmarks
 EXPORTS = [path for path in sorted(ROOT.glob("logs/*.jsonl.xz")) if not path.name.endswith(NO_EXPORTS)]
 
 

@@ -38,7 +38,7 @@ def crawl(schedule):
 def sweep(db, jobs, **options):
     with Database(db, create=True) as database:
         run = make_run(trials=4, rules="mma", **options)
-        return tune_ranges(run, [Gemm(1, 2048, 512)], [range(90, 201)], database, jobs)
+        return tune_ranges(run, [Gemm(1, 2048, 512)], [range(90, 271)], database, jobs)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_prediction_keeps_to_it_and_is_stored_only_where_there_is_no_record(db
 def test_a_sweep_keeps_to_it_and_a_free_one_then_searches_every_span_again(db):
     fixed = sweep(db, finals_with_slow_at(7.0), constraint=SLOW)
     assert [each.first_m for each in fixed] == [90, *(each.gemm.m + 1 for each in fixed[:-1])]
-    assert len(fixed) > 2 and fixed[-1].gemm.m == 200
+    assert len(fixed) > 2 and fixed[-1].gemm.m == 270
     assert {schedule.as_dict()["stages"] for schedule, _ in served(db).values()} == {9}
     resumed = FakeJobs()
     assert sweep(db, resumed, constraint=SLOW) == fixed

@@ -15,6 +15,7 @@ from tuner.database import Database, Environment, Failure, Outcome, Record, Stat
 from tuner.hardware import A100, H100
 from tuner.rules.wgmma import WGMMA
 from tuner.search.budget import Budget
+from tuner.search.constraint import Constraint
 from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm
 
@@ -81,7 +82,8 @@ def test_near_the_power_limit_a_heat_picks_the_finalists(db):
 def test_a_heat_that_fails_leaves_the_short_timings_to_pick(db):
     jobs = FakeJobs(on_measure=lambda _: 200 + len(jobs.measured) / 10)
     jobs.heat = lambda *_: done(Failure(Outcome.FAULT, "planted"))
-    (result,) = tune(db, [Gemm(4096, 4096, 4096)], jobs, rules="wgmma")
+    one_tile = Constraint.of("tile_m=128,tile_n=256,cluster_m=2,cluster_n=1")  # and so one handicap
+    (result,) = tune(db, [Gemm(4096, 4096, 4096)], jobs, rules="wgmma", constraint=one_tile)
     assert (result.status, jobs.finals[0][0]) == ("measured", jobs.measured[0])
 
 

@@ -70,8 +70,9 @@ def test_a_feature_with_a_new_meaning_is_noticed_and_tuning_goes_on(monkeypatch)
 
 
 @pytest.mark.parametrize("length", [0, 1, 5000])
-def test_a_damaged_model_is_named(tmp_path, length):
-    (path := tmp_path / "model.ubj").write_bytes(shipped.PATH.read_bytes()[:length])
+@pytest.mark.parametrize(("name", "unpack"), [("model.ubj.xz", bytes), ("model.ubj", lzma.decompress)])
+def test_a_damaged_model_is_named(tmp_path, name, unpack, length):
+    (path := tmp_path / name).write_bytes(unpack(shipped.PATH.read_bytes())[:length])
     with pytest.raises(InputError, match="cannot read the cost model"):
         shipped.load(path)
 
@@ -122,6 +123,17 @@ def test_training_gives_the_same_bytes_from_any_order_and_compression(tmp_path, 
     assert tuner("train", second, first, "-o", tmp_path / "two.ubj")[0] == 0
     assert (tmp_path / "one.ubj").read_bytes() == (tmp_path / "two.ubj").read_bytes()
     assert sum(shipped.load(tmp_path / "one.ubj").notes.trials["NVIDIA H200"].values()) == len(rows)
+
+
+@pytest.mark.parametrize("name", ["model.ubj", "model.ubj.xz"])
+def test_a_written_model_scores_as_the_trained_one(tmp_path, rows, name):
+    pools = read_pools([written(tmp_path / "trials", rows[:128])]).searched
+    trained, features = train(pools), [sample.features for sample in pools[0].samples]
+    (path := tmp_path / name).write_bytes(trained.to_bytes(path))
+    before, after = (
+        CostModel([], 0, each.prior(H200)).scores(features) for each in (trained, shipped.load(path))
+    )
+    assert list(before) == list(after) != list(CostModel([], 0).scores(features))
 
 
 def test_only_comparable_trials_share_a_pool(tmp_path, rows):

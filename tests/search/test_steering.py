@@ -15,7 +15,7 @@ from tuner.rules.families import FAMILIES
 from tuner.search import shipped
 from tuner.search.constraint import Constraint
 from tuner.search.descent import HOPELESS
-from tuner.search.evolution import Evolution
+from tuner.search.evolution import MOST_OF_A_TILE, Evolution
 from tuner.search.features import features_of
 from tuner.search.model import CostModel, Sample, choices_in
 from tuner.search.nearby import NEAREST, Winners
@@ -46,11 +46,33 @@ def test_a_search_without_gains_ends_after_its_leaders_neighbours_and_stays_ende
 
 
 def test_a_search_that_goes_on_gaining_uses_every_trial_and_ends_with_neighbours(db):
-    jobs = FakeJobs(on_measure=lambda _: 10.0 * 0.99 ** min(len(jobs.measured), 60))
+    jobs = FakeJobs(on_measure=lambda _: 10.0 * 0.99 ** min(len(jobs.measured), 76))
     tune(db, [GEMM], jobs, trials=88)
     assert len(jobs.measured) == 88
-    around = set(SPACE.neighbours(jobs.measured[59]))
-    assert around >= set(jobs.measured[-4:])
+    around = set(SPACE.neighbours(jobs.measured[75]))
+    assert len(around & set(jobs.measured[-8:])) > 5
+
+
+def test_a_short_search_on_many_cores_chooses_its_second_half_after_results(db):
+    def trials(favourite):
+        jobs = FakeJobs(on_measure=lambda _: 5.0 if len(jobs.measured) == favourite else 10.0)
+        jobs.build_slots = 64
+        tune(db.with_name(f"{favourite}.db"), [GEMM], jobs, trials=16)
+        return jobs.measured
+
+    first, second = trials(3), trials(4)
+    assert first[:8] == second[:8] and set(first[8:]) != set(second[8:])
+
+
+def test_a_tile_that_the_model_loves_does_not_shut_the_others_out():
+    seeds = [features_of(GEMM, each, H100) for each in SPACE.seeds()]
+    loved = seeds[0].tile
+    history = [Sample(each, each.estimate_us * (1 if each.tile == loved else 3)) for each in seeds[::4]]
+    evolution = Evolution(SPACE, CostModel([history, history[:1] * 50 + history], 0), Random(0))
+    for _ in range(4):
+        ranking = [features_of(GEMM, each, H100).tile for each in evolution.ranking()]
+    assert ranking[0] == loved and ranking.count(loved) <= MOST_OF_A_TILE
+    assert len({features_of(GEMM, each, H100).tile for each in evolution.propose(16)}) > 4
 
 
 def test_a_search_starts_with_the_winner_of_a_near_shape_but_not_of_a_far_one(tmp_path):

@@ -18,12 +18,12 @@ Note = Callable[[str], None]
 
 
 def rebuild(sources: Sequence[Path], path: Path, note: Note) -> shipped.Notes:
-    if path.suffix != ".ubj":
-        raise InputError(f"a model's file ends in .ubj, and {path} does not")
+    if not path.name.endswith((".ubj", ".ubj.xz")):
+        raise InputError(f"a model's file ends in .ubj or .ubj.xz, and {path} does not")
     trained = training.train(_read(sources or _logs("trials"), note).searched)
     staging = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        staging.write_bytes(trained.to_bytes())
+        staging.write_bytes(trained.to_bytes(path))
         staging.replace(path)
     except OSError as error:
         if staging.exists():

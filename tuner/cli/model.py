@@ -36,7 +36,7 @@ def train(
     sources: _Sources = None,
     path: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE.ubj", help="Default: the model in the package."),
+        typer.Option("--output", "-o", metavar="FILE.ubj[.xz]", help="Default: the model in the package."),
     ] = None,
 ) -> None:
     """Rebuild the shipped model from trials."""

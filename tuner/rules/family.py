@@ -31,6 +31,7 @@ class Footprint:
     step_cycles: float  # a multiprocessor's math and shared-memory reads for one tile_k of one tile
     group_m: int  # rows of tiles that run side by side
     load_cost: float = 1.0  # the time to fetch a stage, over the time that its bytes alone would take
+    waits_for_loads: bool = False  # threads carry a stage in themselves, so the ring hides no latency
     store_cost: float = 1.0  # likewise, for the output
     repacked_bytes: int = 0  # that a kernel before copies
     stream_k: bool = False  # the last wave's steps are shared evenly, and a second kernel adds the parts

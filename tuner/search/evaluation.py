@@ -9,7 +9,8 @@ import numpy as np
 
 from tuner.errors import InputError
 from tuner.search.ledger import HISTORY_TRIALS
-from tuner.search.model import MIN_SAMPLES, SCORE_PER_LOG_TIME, CostModel
+from tuner.search.model import MIN_SAMPLES, CostModel
+from tuner.search.objective import SCORE_PER_LOG_TIME
 from tuner.search.pools import Pool
 from tuner.search.shipped import Trained
 from tuner.search.training import train

@@ -9,7 +9,8 @@ import numpy as np
 
 from tuner.plan import Schedule
 from tuner.search.features import Features, features_of
-from tuner.search.model import SCORE_PER_LOG_TIME, CostModel, Sample, choices_in
+from tuner.search.model import CostModel, Sample, choices_in
+from tuner.search.objective import SCORE_PER_LOG_TIME
 from tuner.search.power import handicap, handicapped
 from tuner.search.space import Space
 
@@ -22,11 +23,11 @@ CROSSOVER_ODDS = 0.25
 # The model is wrong about a whole tile at once, so each try of a tile makes the next look slower.
 REPEATED_TILE_PENALTY = 0.015 * SCORE_PER_LOG_TIME
 EXPLORED_SHARE = 0.25  # of the population, from the top, that random picks come from
-MOST_OF_A_TILE = 12  # in the population of a space that is ranked whole, which a few tiles would fill
-# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, values of
-# decisions that the model has never seen, or chance.
-_MOSTLY = ("ranking", "neighbours", "ranking", "ranking", "neighbours", "ranking", "neighbours")
-_SOURCES = (*_MOSTLY, "unseen", *_MOSTLY, "chance")
+MOST_OF_A_TILE, PARENTS_OF_A_TILE = 12, 2  # in the population, which a few tiles would otherwise fill
+# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, the best
+# untried tile by the model or by the estimate alone, values that the model has never seen, or chance.
+_MOSTLY = ("ranking", "neighbours", "new tile", "ranking", "neighbours", "estimate")
+_SOURCES = (*_MOSTLY, "neighbours", "unseen", *_MOSTLY, "ranking", "chance")
 
 
 class Evolution:
@@ -75,9 +76,10 @@ class Evolution:
         """What has not been taken, the most promising first, after a round of breeding."""
         for _ in range(0 if self._is_whole else GENERATIONS):
             self._breed()
-        ranked = (self._varied(self._ranked()) if self._is_whole else self._ranked())[:POPULATION]
+        untaken = itertools.filterfalse(self._taken.__contains__, self._ranked())
+        ranked = self._varied(untaken, MOST_OF_A_TILE)[:POPULATION]
         self._scores = {schedule: self._scores[schedule] for schedule in ranked}
-        return [schedule for schedule in ranked if schedule not in self._taken]
+        return ranked
 
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` new schedules; none once the space is used up."""
@@ -107,18 +109,25 @@ class Evolution:
             for neighbours in neighbourhoods:
                 if fresh := [schedule for schedule in neighbours if schedule not in self._taken]:
                     return max(fresh, key=self._scores.__getitem__)
+        if source in ("new tile", "estimate"):
+            fresh = [each for each in ranking if not self._tile_tries[self._features[each].tile]]
+            if fresh:
+                return min(fresh, key=self._estimate_us) if source == "estimate" else fresh[0]
         return max(ranking, key=self._discounted_score)
+
+    def _estimate_us(self, schedule: Schedule) -> float:
+        return self._features[schedule].estimate_us * handicap(self._space, schedule)
 
     def _is_novel(self, schedule: Schedule) -> bool:
         return any((schedule.rule, *decision) not in self._seen for decision in schedule.decisions)
 
-    def _varied(self, ranked: list[Schedule]) -> list[Schedule]:
-        """Each tile's best that have not been taken."""
+    def _varied(self, ranked: Iterable[Schedule], most: int) -> list[Schedule]:
+        """Each tile's best."""
         counts: Counter[tuple[object, ...]] = Counter()
         kept = []
-        for schedule in itertools.filterfalse(self._taken.__contains__, ranked):
+        for schedule in ranked:
             counts[tile := self._features[schedule].tile] += 1
-            if counts[tile] <= MOST_OF_A_TILE:
+            if counts[tile] <= most:
                 kept.append(schedule)
         return kept
 
@@ -131,7 +140,8 @@ class Evolution:
         return sorted(self._scores, key=self._scores.__getitem__, reverse=True)
 
     def _breed(self) -> None:
-        parents, random = [*self._ranked()[:PARENTS], *self._fastest * 2], self._random
+        best = self._varied(self._ranked(), PARENTS_OF_A_TILE)[:PARENTS]
+        parents, random = [*best, *self._fastest * 2], self._random
         children = []
         for _ in range(CHILDREN if parents else 0):
             first, second = random.choice(parents), random.choice(parents)

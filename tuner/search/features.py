@@ -9,9 +9,9 @@ import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from tuner.hardware import Gpu
+from tuner.hardware import Gpu, usable_multiprocessors
 from tuner.measure.floor import floor_us, math_floor_us
-from tuner.plan import Schedule
+from tuner.plan import Schedule, ceil_div
 from tuner.rules.families import FAMILIES, family_of
 from tuner.rules.family import Footprint
 from tuner.search.estimate import LAUNCH_US, Estimate, estimate
@@ -62,6 +62,7 @@ def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu, shape: Footprint | Non
         *_of_footprint(gemm, shape, parts, gpu).values(),
         *_of_loads(gemm, shape, parts, gpu).values(),
         *_of_instruction(shape, parts, decisions).values(),
+        *_of_grid(shape, parts, decisions, gpu).values(),
         *(value / time_us if name.endswith("_us") else value for name, value in parts._asdict().items()),
         time_us / floor,
         time_us / LAUNCH_US,
@@ -145,3 +146,26 @@ def _of_instruction(shape: Footprint, parts: Estimate, decisions: Mapping[str, i
     consumers = decisions.get("consumers", math.nan)
     busy = min(consumers, parts.waves) if decisions.get("ping_pong") else consumers
     return {"rows": rows, "columns": columns, "busy_consumers": busy}
+
+
+def _of_grid(shape: Footprint, parts: Estimate, decisions: Mapping[str, int], gpu: Gpu) -> dict[str, float]:
+    """How the launched blocks fill the card. The next kernel's start early only where they leave room."""
+    usable = usable_multiprocessors(gpu.multiprocessors, shape.cluster_m * shape.cluster_n * shape.cluster_k)
+    tiles = round(parts.busy_share * parts.waves * gpu.multiprocessors)
+    residents = decisions.get("residents", 0) if shape.split_k * shape.cluster_k == 1 else 0
+    grid = min(tiles, usable * residents) if residents else tiles
+    places = parts.resident_blocks * usable
+    last = (grid - 1) % places + 1
+    early = shape.dependent_launch * min((places - last) / min(grid, places), 1)
+    launch = LAUNCH_US / parts.time_us
+    return {
+        "grid": grid / gpu.multiprocessors,
+        "tiles_of_a_block": ceil_div(tiles, grid),
+        "rounds": ceil_div(grid, places),
+        "last_round": last / places,
+        "room": places / grid,
+        "resident_threads": min(grid / gpu.multiprocessors, parts.resident_blocks) * shape.threads,
+        "early_successors": early,
+        "hidden_launch": early * launch,
+        "exposed_launch": (1 - early) * launch,
+    }

@@ -13,23 +13,16 @@ import xgboost
 
 from tuner.plan import Schedule
 from tuner.search.features import Features
+from tuner.search.objective import SCORE_PER_LOG_TIME, Gaps
 
-# Score for a factor of e in time. Under the pairwise loss, 10% faster then means odds of e to 1.
-SCORE_PER_LOG_TIME = 10.0
-TIE_LOG_TIME = 0.01  # times this close are noise, and teach nothing
 MIN_SAMPLES = 4
 HISTORY_TREES, OWN_TREES = 100, 30
 HISTORY_TREES_AFTER_PRIOR = 40
 # A search ranks thousands of schedules, and would find wherever the prior's trees are wildly wrong.
 LARGEST_CORRECTION = 0.6 * SCORE_PER_LOG_TIME
 _PARAMETERS = {
-    "objective": "rank:pairwise",
-    "lambdarank_pair_method": "mean",
-    "lambdarank_num_pair_per_sample": 6,
-    "lambdarank_normalization": False,
-    "lambdarank_score_normalization": False,
     "eta": 0.2,
-    "lambda": 4.0,
+    "lambda": 10.0,
     "min_child_weight": 0.5,
     "colsample_bynode": 0.6,
     "max_bin": 64,
@@ -89,17 +82,12 @@ class CostModel:
     def next_trees(
         self, groups: Sequence[Sequence[Sample]], trees: int, settings: Mapping[str, object]
     ) -> xgboost.Booster:
-        """Trees that correct its scores, from the order within each group. `settings` are XGBoost's."""
+        """Trees that correct its scores, from the times within each group. `settings` are XGBoost's."""
         features = [sample.features for group in groups for sample in group]
         matrix = _matrix(features)
-        data = xgboost.DMatrix(
-            matrix,
-            label=np.concatenate([_relevance(group) for group in groups]),
-            group=[len(group) for group in groups],
-            base_margin=self._scores(features, matrix),
-            nthread=1,
-        )
-        return xgboost.train({**_PARAMETERS, **settings, "seed": self._seed}, data, trees)
+        data = xgboost.DMatrix(matrix, base_margin=self._scores(features, matrix), nthread=1)
+        gaps = Gaps([[sample.time_us for sample in group] for group in groups])
+        return xgboost.train({**_PARAMETERS, **settings, "seed": self._seed}, data, trees, obj=gaps)
 
     def _scores(self, features: Sequence[Features], matrix: np.ndarray) -> np.ndarray:
         scores = -SCORE_PER_LOG_TIME * np.log([each.estimate_us for each in features])
@@ -116,9 +104,3 @@ class CostModel:
 
 def _matrix(features: Sequence[Features]) -> np.ndarray:
     return np.array([each.values for each in features], dtype=np.float32)
-
-
-def _relevance(group: Sequence[Sample]) -> np.ndarray:
-    times = np.array([sample.time_us for sample in group])
-    slowness = np.floor(np.log(times / times.min()) / TIE_LOG_TIME)
-    return slowness.max() - slowness

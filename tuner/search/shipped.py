@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import lzma
 import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ from tuner.search.features import features_of
 from tuner.search.model import Prior
 from tuner.workload import Gemm
 
-PATH = Path(__file__).with_name("model.ubj")
+PATH = Path(__file__).with_name("model.ubj.xz")
 VERSION = 1  # of the notes that are stored with the trees
-SEEN_WEIGHT, UNSEEN_WEIGHT = 0.8, 0.3  # by whether the trees have seen the card's architecture
+SEEN_WEIGHT, UNSEEN_WEIGHT = 0.9, 0.3  # by whether the trees have seen the card's architecture
 _ATTRIBUTE = "tuner"
+_STATISTICS = ("base_weights", "loss_changes", "sum_hessian")  # of a tree's nodes, which no prediction reads
 
 _TILE = {"tile_m": 128, "tile_n": 128, "tile_k": 64, "stages": 4}
 _WARPS = {"warps_m": 2, "warps_n": 4, "warp_m": 32, "warp_n": 16, "k_steps": 4, "stages": 3}
@@ -61,9 +63,14 @@ class Trained(NamedTuple):
         """Any workload of this (N, K)."""
         return [gemm.n, gemm.k] in self.notes.pairs
 
-    def to_bytes(self) -> bytes:
+    def to_bytes(self, path: Path) -> bytes:
+        """For a file of this name. The statistics become zeros, or they would be two thirds of an xz file."""
         self.trees.set_attr(**{_ATTRIBUTE: json.dumps(self.notes._asdict())})
-        return bytes(self.trees.save_raw("ubj"))
+        model = json.loads(self.trees.save_raw("json"))
+        for tree in model["learner"]["gradient_booster"]["model"]["trees"]:
+            tree |= {name: [0.0] * len(tree[name]) for name in _STATISTICS}
+        data = bytes(xgboost.Booster(model_file=bytearray(json.dumps(model).encode())).save_raw("ubj"))
+        return lzma.compress(data) if path.suffix == ".xz" else data
 
 
 def features_digest() -> str:
@@ -81,11 +88,12 @@ def load(path: Path) -> Trained:
     """Refuses trees whose features are not today's."""
     remedy = "`tuner model train` rebuilds it"
     try:
-        if not (data := path.read_bytes()):  # XGBoost aborts the process on an empty buffer
+        data = lzma.decompress(path.read_bytes()) if path.suffix == ".xz" else path.read_bytes()
+        if not data:  # XGBoost aborts the process on an empty buffer
             raise ValueError("it is empty")
         trees = xgboost.Booster({"nthread": 1}, model_file=bytearray(data))
         notes = Notes(**json.loads(trees.attr(_ATTRIBUTE)))
-    except (OSError, ValueError, TypeError) as error:
+    except (OSError, ValueError, TypeError, lzma.LZMAError) as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"cannot read the cost model {path} ({cause}); {remedy}") from error
     if (notes.version, notes.features) != (VERSION, features_digest()):

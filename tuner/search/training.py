@@ -7,15 +7,8 @@ from tuner.search.model import MIN_SAMPLES, CostModel, choices_in
 from tuner.search.pools import Pool, trials_by_card
 from tuner.search.shipped import Notes, Trained, features_digest
 
-TREES = 200  # which keep the file under 400 KB
-# Only pairs with one of a workload's 12 best-ranked count, since the order of the slow ones never matters.
-SETTINGS = {
-    "max_depth": 4,
-    "eta": 0.3,
-    "lambda": 20.0,
-    "lambdarank_pair_method": "topk",
-    "lambdarank_num_pair_per_sample": 12,
-}
+TREES = 600  # which keep the file under 400 KB
+SETTINGS = {"max_depth": 6, "eta": 0.1}
 
 
 def train(pools: Sequence[Pool]) -> Trained:

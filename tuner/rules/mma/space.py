@@ -20,6 +20,7 @@ LARGEST_TILE_AREA = 128 * 256  # its accumulators take half of a multiprocessor'
 WIDEST_SEED_WARP = 64  # a square tile of the same area reads less from shared memory than a wider one
 SEED_STAGES = 4
 SEED_GROUP_M = 8
+SEED_RESIDENTS = (1, 4)  # blocks on a multiprocessor; several hide one another's loads
 SEED_SLICE_TILES = 2  # a shorter slice spends more on its partial sums than on its products
 
 
@@ -73,10 +74,12 @@ def _is_sensible(gemm: Gemm, decisions: Decisions) -> bool:
 
 
 def _splits(geometry: Geometry, choices: Knobs, gpu: Gpu) -> list[int]:
-    """No split, and the largest that still gives each block a multiprocessor of its own."""
+    """No split, and the largest that give each multiprocessor one block, and several."""
     blocks = geometry.gemm.batch * ceil_div(geometry.gemm.m, geometry.tile_m) * geometry.column_tiles
-    limit = min(gpu.multiprocessors // blocks, geometry.k_tiles // SEED_SLICE_TILES)
-    return sorted({1, max((split for split in choices["split_k"] if split <= limit), default=1)})
+    most = geometry.k_tiles // SEED_SLICE_TILES
+    limits = (min(residents * gpu.multiprocessors // blocks, most) for residents in SEED_RESIDENTS)
+    fitting = ([split for split in choices["split_k"] if split <= limit] for limit in limits)
+    return sorted({1, *(max(splits, default=1) for splits in fitting)})
 
 
 def _completed(geometry: Geometry, choices: Knobs, gpu: Gpu) -> Decisions:

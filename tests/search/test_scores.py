@@ -1,0 +1,54 @@
+"""What a score is made of: the estimate, the features and the trees' objective."""
+
+import numpy as np
+import pytest
+
+from tuner.hardware import H100
+from tuner.plan import Schedule
+from tuner.rules.families import FAMILIES, completed, family_of
+from tuner.search.estimate import estimate
+from tuner.search.features import _of_grid
+from tuner.search.objective import SCORE_PER_LOG_TIME, Gaps
+from tuner.workload import Gemm
+
+TIMES_US = [10.0, 11.0, 30.0], [500.0, 400.0]
+RIGHT = -SCORE_PER_LOG_TIME * np.log(np.concatenate(TIMES_US))
+
+
+def parts_of(gemm, schedule):
+    shape = family_of(schedule := completed(schedule)).footprint(gemm, schedule, H100)
+    return shape, estimate(gemm, shape, H100), schedule.as_dict()
+
+
+def test_only_gaps_within_a_workload_count():
+    gradient, _ = Gaps(TIMES_US)(RIGHT + np.array([3, 3, 3, -7, -7]), None)
+    assert gradient == pytest.approx(0, abs=1e-9)
+    gradient, _ = Gaps(TIMES_US)(RIGHT + np.array([0, 1, 0, 0, 0]), None)
+    assert gradient[1] > 0 > gradient[0] and gradient[3:] == pytest.approx(0, abs=1e-9)
+
+
+def test_an_error_about_a_fast_schedule_weighs_more():
+    fast, slow = (Gaps(TIMES_US)(RIGHT + np.eye(5)[index], None)[0][index] for index in (0, 2))
+    assert fast > 3 * slow > 0
+
+
+@pytest.mark.parametrize(("stages", "early"), [(6, 1), (12, 0)])
+def test_a_ring_that_fills_shared_memory_leaves_the_next_kernel_no_room(stages, early):
+    tile = {"tile_m": 64, "tile_n": 64, "tile_k": 64, "stages": stages, "dependent_launch": 1}
+    grid = _of_grid(*parts_of(Gemm(12 * 64, 11 * 64, 1024), Schedule.of("wgmma", tile)), H100)
+    assert (grid["grid"], grid["early_successors"]) == (1, early)
+
+
+@pytest.mark.parametrize(("k", "is_hidden"), [(4096, True), (4098, True), (4097, False)])
+def test_a_deeper_ring_hides_only_asynchronous_loads(k, is_hidden):
+    warps = {"warps_m": 1, "warps_n": 4, "warp_m": 16, "warp_n": 32, "k_steps": 2}
+    shallow, deep = (
+        parts_of(Gemm(8, 4096, k), Schedule.of("mma", warps | {"stages": stages}))[1] for stages in (2, 4)
+    )
+    assert (deep.latency_us < shallow.latency_us) == is_hidden
+
+
+def test_mma_seeds_split_k_for_several_blocks_on_a_multiprocessor():
+    gemm = Gemm(8, 3215, 7069)
+    waves = {parts_of(gemm, seed)[1].waves for seed in FAMILIES["mma"].seeds(gemm, H100)}
+    assert {1, 4} <= waves
