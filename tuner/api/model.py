@@ -41,8 +41,8 @@ def evaluate(sources: Sequence[Path], note: Note) -> list[evaluation.Verdict]:
     judged = [verdict.pool for verdict in verdicts]
     note(
         f"{_described(judged)}. Each is ranked by a model that was trained without its (N, K).\n"
-        "These are no stored pools: each is only what a search chose to measure. It holds few bad schedules "
-        "and may lack the best, which flatters every method, and random order most."
+        "These are no stored pools: each is only what a search chose to measure, or a sample. It may lack "
+        "the best schedule, which flatters every method."
     )
     if whole := sum(len(pool.times_us) <= COUNTS[-1] for pool in judged):
         note(f"{COUNTS[-1]} measurements cover the whole of {whole} of them, where any order reaches 100%.")
