@@ -27,6 +27,11 @@ def test_only_gaps_within_a_workload_count():
     assert gradient[1] > 0 > gradient[0] and gradient[3:] == pytest.approx(0, abs=1e-9)
 
 
+def test_an_outlier_does_not_pull_on_the_others():
+    gradient, _ = Gaps([[10.0] * 15 + [1000.0]])(np.zeros(16), None)
+    assert gradient.sum() == pytest.approx(0, abs=1e-9) and abs(gradient[0]) < 0.1 * gradient[-1]
+
+
 def test_an_error_about_a_fast_schedule_weighs_more():
     fast, slow = (Gaps(TIMES_US)(RIGHT + np.eye(5)[index], None)[0][index] for index in (0, 2))
     assert fast > 3 * slow > 0

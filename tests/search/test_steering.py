@@ -16,6 +16,7 @@ from tuner.search import shipped
 from tuner.search.constraint import Constraint
 from tuner.search.descent import HOPELESS
 from tuner.search.evolution import MOST_OF_A_TILE, Evolution
+from tuner.search.explore import MIN_UNBUILT_LIMIT
 from tuner.search.features import features_of
 from tuner.search.model import CostModel, Sample, choices_in
 from tuner.search.nearby import NEAREST, Winners
@@ -50,7 +51,7 @@ def test_a_search_that_goes_on_gaining_uses_every_trial_and_ends_with_neighbours
     tune(db, [GEMM], jobs, trials=88)
     assert len(jobs.measured) == 88
     around = set(SPACE.neighbours(jobs.measured[75]))
-    assert len(around & set(jobs.measured[-8:])) > 5
+    assert around >= set(jobs.measured[-8:])
 
 
 def test_a_short_search_on_many_cores_chooses_its_second_half_after_results(db):
@@ -62,6 +63,12 @@ def test_a_short_search_on_many_cores_chooses_its_second_half_after_results(db):
 
     first, second = trials(3), trials(4)
     assert first[:8] == second[:8] and set(first[8:]) != set(second[8:])
+
+
+def test_a_fixed_tile_leaves_a_prediction_enough_to_try():
+    fixed = Constraint.of("tile_m=128,tile_n=128,split_k=1,cluster_k=1,ping_pong=0")
+    evolution = Evolution(Space(GEMM, H100, list(FAMILIES.values()), fixed), CostModel([], 0), Random(0))
+    assert len(evolution.ranking()) >= MIN_UNBUILT_LIMIT
 
 
 def test_a_tile_that_the_model_loves_does_not_shut_the_others_out():

@@ -14,7 +14,7 @@ from tuner.search.objective import SCORE_PER_LOG_TIME
 from tuner.search.power import handicap, handicapped
 from tuner.search.space import Space
 
-POPULATION = 600
+POPULATION, LEAST_POPULATION = 600, 48
 PARENTS = 24
 MEASURED_PARENTS = 4
 CHILDREN = 96  # of a generation
@@ -76,8 +76,10 @@ class Evolution:
         """What has not been taken, the most promising first, after a round of breeding."""
         for _ in range(0 if self._is_whole else GENERATIONS):
             self._breed()
-        untaken = itertools.filterfalse(self._taken.__contains__, self._ranked())
+        untaken = [schedule for schedule in self._ranked() if schedule not in self._taken]
         ranked = self._varied(untaken, MOST_OF_A_TILE)[:POPULATION]
+        if len(ranked) < LEAST_POPULATION:  # as when the tile is fixed
+            ranked = list(dict.fromkeys([*untaken[:LEAST_POPULATION], *ranked]))
         self._scores = {schedule: self._scores[schedule] for schedule in ranked}
         return ranked
 

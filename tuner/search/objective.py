@@ -12,6 +12,7 @@ import numpy as np
 SCORE_PER_LOG_TIME = 10.0
 LINEAR_FROM = 0.03 * SCORE_PER_LOG_TIME  # a larger error pulls no harder
 FADING, LEAST_WEIGHT = 0.3 * SCORE_PER_LOG_TIME, 0.1  # of a schedule, as it falls behind the fastest
+CENTRING_STEPS = 3  # towards a workload's common error, which an outlier must not move
 USUAL_GROUP = 50  # a workload with more trials counts for the root of their number
 
 
@@ -28,11 +29,15 @@ class Gaps:
                 for each in targets
             ]
         )
-        self._totals = np.bincount(self._groups, self._weights)
 
     def __call__(self, scores: np.ndarray, _: object) -> tuple[np.ndarray, np.ndarray]:
         """The gradient, and the curvature of a parabola that lies above the loss."""
         errors = scores - self._targets
-        errors -= (np.bincount(self._groups, self._weights * errors) / self._totals)[self._groups]
-        curvatures = self._weights / np.hypot(1, errors / LINEAR_FROM)
-        return errors * curvatures, curvatures
+        curvatures = self._weights
+        for _step in range(CENTRING_STEPS):
+            curvatures = self._weights / np.hypot(1, self._centred(errors, curvatures) / LINEAR_FROM)
+        return self._centred(errors, curvatures) * curvatures, curvatures
+
+    def _centred(self, errors: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        means = np.bincount(self._groups, weights * errors) / np.bincount(self._groups, weights)
+        return np.asarray(errors - means[self._groups])

@@ -10,6 +10,7 @@ from tuner.workload import DTYPE_BITS, Gemm
 
 ACCUMULATOR_BYTES = 4
 WIDEST_DRAIN = WIDEST_ACCESS_BYTES // ACCUMULATOR_BYTES
+NARROWEST_ASYNC_BITS = 32  # that cp.async moves
 REGISTER_SETS = 2  # of operand fragments: one is loaded while the other is multiplied
 STAGING_PADDING = 8  # elements a row, so that the rows which a warp writes together start in different banks
 READS_TOGETHER = 16  # of the epilogue's tensors
@@ -43,6 +44,10 @@ class Geometry:
     def _width(self, row_length: int, element_bits: int) -> int:
         """It divides the row, so that an access lies wholly inside the matrix or wholly outside."""
         return math.gcd(row_length, max(1, 8 * self.decisions.max_alignment // element_bits))
+
+    @property
+    def waits_for_loads(self) -> bool:
+        return min(self.a_width * self.a_bits, self.b_width * self.b_bits) < NARROWEST_ASYNC_BITS
 
     @property
     def is_dense(self) -> bool:

@@ -14,7 +14,6 @@ PITCHED_COPY_REGISTERS = 2
 TEMPORARY_REGISTERS = 24
 READ_REGISTERS = 2  # for each element of a prologue's tensors
 SMALL_INSTRUCTION_SHARE = 0.7  # of the large one's rate: a guess, which the model corrects
-NARROWEST_ASYNC_BITS = 32  # that cp.async moves
 _WARP_BYTES = LANES * REGISTER_BYTES  # of one register
 
 
@@ -63,7 +62,6 @@ def step_cycles(geometry: Geometry, gpu: Gpu) -> float:
 
 
 def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
-    narrowest_bits = min(geometry.a_width * geometry.a_bits, geometry.b_width * geometry.b_bits)
     return Footprint(
         tile_m=geometry.tile_m,
         tile_n=geometry.tile_n,
@@ -78,7 +76,7 @@ def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
         * geometry.threads
         * WIDEST_ACCESS_BYTES
         / geometry.stage_bytes,
-        waits_for_loads=narrowest_bits < NARROWEST_ASYNC_BITS,
+        waits_for_loads=geometry.waits_for_loads,
         split_k=geometry.slices,
         dependent_launch=bool(geometry.decisions.dependent_launch),
     )

@@ -20,7 +20,7 @@ LARGEST_TILE_AREA = 128 * 256  # its accumulators take half of a multiprocessor'
 WIDEST_SEED_WARP = 64  # a square tile of the same area reads less from shared memory than a wider one
 SEED_STAGES = 4
 SEED_GROUP_M = 8
-SEED_RESIDENTS = (1, 4)  # blocks on a multiprocessor; several hide one another's loads
+SEED_RESIDENTS = 4  # blocks on a multiprocessor, where only others can hide a block's loads
 SEED_SLICE_TILES = 2  # a shorter slice spends more on its partial sums than on its products
 
 
@@ -74,10 +74,11 @@ def _is_sensible(gemm: Gemm, decisions: Decisions) -> bool:
 
 
 def _splits(geometry: Geometry, choices: Knobs, gpu: Gpu) -> list[int]:
-    """No split, and the largest that give each multiprocessor one block, and several."""
+    """No split, and the largest that give each multiprocessor one block, or several."""
     blocks = geometry.gemm.batch * ceil_div(geometry.gemm.m, geometry.tile_m) * geometry.column_tiles
     most = geometry.k_tiles // SEED_SLICE_TILES
-    limits = (min(residents * gpu.multiprocessors // blocks, most) for residents in SEED_RESIDENTS)
+    residents = (1, SEED_RESIDENTS) if geometry.waits_for_loads else (1,)
+    limits = (min(each * gpu.multiprocessors // blocks, most) for each in residents)
     fitting = ([split for split in choices["split_k"] if split <= limit] for limit in limits)
     return sorted({1, *(max(splits, default=1) for splits in fitting)})
 
