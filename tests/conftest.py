@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 
 from tuner.errors import CudaError
@@ -11,6 +13,11 @@ def pytest_collection_modifyitems(items):
         for item in items:
             if item.get_closest_marker("gpu"):
                 item.add_marker(pytest.mark.skip(reason=f"needs a GPU: {error}"))
+
+
+def pytest_collection_finish():
+    """Each full collection of garbage would take a second over PyTorch, TVM and the tests themselves."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
