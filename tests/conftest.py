@@ -18,6 +18,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Each full collection of garbage would take a second over PyTorch, TVM and the tests themselves."""
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

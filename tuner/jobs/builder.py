@@ -1,5 +1,6 @@
 """What runs inside a build process."""
 
+import gc
 import os
 import sys
 from typing import Any
@@ -12,6 +13,9 @@ class Builder:
         sys.modules.setdefault("torch", blocked)
         os.environ["OPENBLAS_NUM_THREADS"] = "1"
         os.nice(5)  # the search and the measuring process must not wait for a core
+        gc.disable()  # collections would take a fifth of the import, and find next to nothing
         from tuner.compiler.build import build
 
+        gc.freeze()
+        gc.enable()
         self.build = build
