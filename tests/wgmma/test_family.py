@@ -160,6 +160,16 @@ def test_a_schedule_stored_before_a_decision_existed_gets_its_default():
     assert WGMMA.completed(older) == wgmma(64, 32, 64, 4, cluster_k=1, split_k=1, residents=1, store=0)
 
 
+def test_changed_decisions_equal_those_that_are_made_anew():
+    first = Decisions(128, 64, 64, 4)
+    assert {first.but(stages=2, swap=1), first} == {
+        Decisions(128, 64, 64, 2, swap=1),
+        Decisions(128, 64, 64, 4),
+    }
+    with pytest.raises(TypeError, match=r"wgmma has no decision stage$"):
+        first.but(stage=2)
+
+
 def test_the_trace_holds_every_decision():
     schedule = wgmma(64, 64, 64, 9)
     trace = WGMMA.trace(GEMM, schedule, H100)

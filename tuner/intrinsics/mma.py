@@ -20,6 +20,8 @@ REGISTER_BYTES = 4
 MATRIX_ROWS = 8  # of each of the four matrices that one ldmatrix reads
 MATRIX_ROW_BYTES = 16
 ACCUMULATOR_SLOTS = MMA_M * MMA_N // LANES
+# cp.async moves 4, 8 or 16 bytes, and only the widest can bypass the L1.
+ASYNC_COPIES = {4: "cp.async.ca", 8: "cp.async.ca", 16: "cp.async.cg"}
 STEP_BYTES = 2 * MATRIX_ROW_BYTES  # along K, of a fragment of either operand
 
 

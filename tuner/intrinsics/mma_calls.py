@@ -3,7 +3,7 @@
 from tvm import tirx
 from tvm.script import tirx as T
 
-from tuner.intrinsics.mma import ACCUMULATOR_SLOTS, TRANSPOSING_BYTES_OF_A, Index, Ldmatrix, Mma
+from tuner.intrinsics.mma import ACCUMULATOR_SLOTS, ASYNC_COPIES, TRANSPOSING_BYTES_OF_A, Index, Ldmatrix, Mma
 
 _C_TYPES = {
     "void": "void",
@@ -15,8 +15,6 @@ _C_TYPES = {
     "int64": "long long",
 }
 _CONSTRAINTS = {"uint32": "r", "uint64": "l", "float32": "f", "int32": "r"}  # of an asm operand
-# cp.async moves 4, 8 or 16 bytes, and only the widest can bypass the L1.
-_ASYNC_COPIES = {4: "cp.async.ca", 8: "cp.async.ca", 16: "cp.async.cg"}
 
 
 def device_call(
@@ -71,8 +69,8 @@ def _address(name: str, dtype: str, conversion: str, pointer: tirx.Expr, *offset
 
 def copy_to_shared(size_bytes: int, target: tirx.Expr, source: tirx.Expr, inside: tirx.Expr) -> tirx.Stmt:
     """Where not `inside`, nothing is read and zeros are written. Asynchronous from 4 bytes up."""
-    if size_bytes in _ASYNC_COPIES:
-        steps = [f"{_ASYNC_COPIES[size_bytes]}.shared.global.L2::128B [%0], [%1], {size_bytes}, outside;"]
+    if size_bytes in ASYNC_COPIES:
+        steps = [f"{ASYNC_COPIES[size_bytes]}.shared.global.L2::128B [%0], [%1], {size_bytes}, outside;"]
     else:  # written in C, each load would get a branch of its own and could not overlap the next
         bits = 8 * size_bytes
         steps = [

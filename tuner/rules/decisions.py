@@ -24,6 +24,14 @@ class RuleDecisions:
     def of(cls, schedule: Schedule) -> Self:
         return cls(**schedule.as_dict())
 
+    def but(self, **changes: int) -> Self:
+        """As `dataclasses.replace`, which would take a third of the time of listing a workload's seeds."""
+        if not changes.keys() <= vars(self).keys():
+            raise TypeError(f"{self.rule} has no decision {min(changes.keys() - vars(self).keys())}")
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
+        return changed
+
     @property
     def schedule(self) -> Schedule:
         return Schedule.of(self.rule, vars(self))

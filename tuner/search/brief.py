@@ -15,7 +15,6 @@ from tuner.search.explore import Explorer, is_over
 from tuner.search.final import BRIEF_RACE_SHARE, FINAL_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel
-from tuner.search.power import handicapped
 from tuner.search.probe import Probe
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_searching
@@ -99,13 +98,14 @@ def _has_whole_search(ledger: Ledger) -> bool:
 def _has_challenger(ledger: Ledger) -> bool:
     """Whether a trial has gained since the last final, as when a run was killed between the two."""
     judged = {record.schedule.rule: record.trials for record in ledger.records(Status.MEASURED)}
-    times_us = handicapped(ledger.space, ledger.times_us())
+    times_us = ledger.ranked_us()
     before = (each for rule in ledger.rules for each in list(ledger.times_us(rule))[: judged.get(rule, 0)])
-    return _best_us(ledger) < (1 - LEAST_GAIN) * min(map(times_us.__getitem__, before), default=math.inf)
+    to_beat_us = (1 - LEAST_GAIN) * min(map(times_us.__getitem__, before), default=math.inf)
+    return any(time_us < to_beat_us for time_us in times_us.values())
 
 
 def _best_us(ledger: Ledger) -> float:
-    return min(handicapped(ledger.space, ledger.times_us()).values(), default=math.inf)
+    return min(ledger.ranked_us().values(), default=math.inf)
 
 
 class Offer:

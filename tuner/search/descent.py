@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tuner.plan import Schedule
 from tuner.search.ledger import Ledger
-from tuner.search.power import handicapped
 
 LEAST_GAIN = 0.005  # a smaller one is within a short timing's noise
 PATIENCE_SHARE, LEAST_PATIENCE = 3 / 8, 32  # of the limit: so many trials without a gain start the descent
@@ -23,7 +22,7 @@ class Lead(NamedTuple):
 
 def lead_of(ledger: Ledger) -> Lead:
     counted = {trial.schedule for trial in ledger.counted()}
-    times_us = handicapped(ledger.space, ledger.times_us())
+    times_us = ledger.ranked_us()
     leader, to_beat_us, since = None, math.inf, 0
     for schedule in ledger.trials:
         since += schedule in counted

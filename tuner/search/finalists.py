@@ -22,7 +22,7 @@ POWER_LIMITED_MARGIN = 1.02
 
 def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budget: Budget) -> list[Schedule]:
     """The fastest, and each family's fastest."""
-    times = handicapped(ledger.space, ledger.times_us())
+    times = ledger.ranked_us()
     ranked, close = list(times), within(times, MARGIN)
     if close and ledger.space.is_power_limited:
         has_time = budget.shape_left_s > HEAT_S + HEAT_CALLS * times[close[0]] / 1e6
@@ -32,7 +32,7 @@ def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budg
 
 
 def brief_finalists(ledger: Ledger) -> list[Schedule]:
-    times = handicapped(ledger.space, ledger.times_us())
+    times = ledger.ranked_us()
     family_leaders = {each.rule: each for each in reversed(times)}
     close = within(times, POWER_LIMITED_MARGIN)
     return list(dict.fromkeys([*close[:BRIEF_FINALISTS], *family_leaders.values()]))

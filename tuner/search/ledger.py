@@ -12,6 +12,7 @@ from tuner.rules.families import completed
 from tuner.search.constraint import rules_of
 from tuner.search.features import features_of
 from tuner.search.model import Sample
+from tuner.search.power import handicapped
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -56,6 +57,10 @@ class Ledger:
     def times_us(self, rule: str | None = None) -> dict[Schedule, float]:
         trials = [trial for trial in self.trials.values() if rule in (None, trial.schedule.rule)]
         return {trial.schedule: trial.time_us for trial in trials if trial.time_us is not None}
+
+    def ranked_us(self) -> dict[Schedule, float]:
+        """The times with their handicaps at the power limit, the best first."""
+        return handicapped(self.space, self.times_us())
 
     def counted(self) -> list[Trial]:
         """The trials that count towards the limit. A narrower search's do not, or they could use it up."""

@@ -79,7 +79,7 @@ class Probe:
 
     def winner(self) -> Winner | None:
         built, space = self.measure(), self.ledger.space
-        if not (close := within(handicapped(space, self.ledger.times_us()), HEAT_MARGIN)):
+        if not (close := within(self.ledger.ranked_us(), HEAT_MARGIN)):
             return None
         rested = heat_times(self.ledger, self._jobs, built, close, HEAT_RUNNERS)
         tied = within(handicapped(space, rested), TIE_MARGIN) or close[:1]

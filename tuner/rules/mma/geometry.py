@@ -2,7 +2,7 @@
 
 import math
 
-from tuner.intrinsics.mma import LANES, MMA_M, MMA_N, PACKED, WarpStep, ldmatrix_for, mmas_for
+from tuner.intrinsics.mma import ASYNC_COPIES, LANES, MMA_M, MMA_N, PACKED, WarpStep, ldmatrix_for, mmas_for
 from tuner.plan import ceil_div
 from tuner.rules.dense import is_dense_product
 from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES, Decisions
@@ -10,7 +10,6 @@ from tuner.workload import DTYPE_BITS, Gemm
 
 ACCUMULATOR_BYTES = 4
 WIDEST_DRAIN = WIDEST_ACCESS_BYTES // ACCUMULATOR_BYTES
-NARROWEST_ASYNC_BITS = 32  # that cp.async moves
 REGISTER_SETS = 2  # of operand fragments: one is loaded while the other is multiplied
 STAGING_PADDING = 8  # elements a row, so that the rows which a warp writes together start in different banks
 READS_TOGETHER = 16  # of the epilogue's tensors
@@ -47,7 +46,7 @@ class Geometry:
 
     @property
     def waits_for_loads(self) -> bool:
-        return min(self.a_width * self.a_bits, self.b_width * self.b_bits) < NARROWEST_ASYNC_BITS
+        return min(self.a_width * self.a_bits, self.b_width * self.b_bits) < 8 * min(ASYNC_COPIES)
 
     @property
     def is_dense(self) -> bool:

@@ -4,7 +4,6 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tuner.hardware import Gpu, usable_multiprocessors
 from tuner.hardware.gpu import KIB
@@ -49,7 +48,7 @@ class _Seeds:
             self._promising_divisions(), choices["tile_k"], load_pairs
         ):
             if division.sharers == 1 or Load.COPIES not in (load_a, load_b):
-                loaded = replace(division, tile_k=tile_k, load_a=load_a, load_b=load_b)
+                loaded = division.but(tile_k=tile_k, load_a=load_a, load_b=load_b)
                 yield from map(self._completed, self._staffed(loaded))
 
     def fused(self) -> Iterator[Decisions]:
@@ -62,9 +61,9 @@ class _Seeds:
         for rows, tile_k, cluster_m, residents in itertools.product(
             up_to_cover(FULL_ROWS, self._gemm.m), choices["tile_k"], choices["cluster_m"], (1, 2)
         ):
-            tile = replace(plain, tile_m=rows, tile_k=tile_k, cluster_m=cluster_m, residents=residents)
+            tile = plain.but(tile_m=rows, tile_k=tile_k, cluster_m=cluster_m, residents=residents)
             yield from (
-                self._completed(replace(tile, consumers=count)) for count, turns in roles(rows) if not turns
+                self._completed(tile.but(consumers=count)) for count, turns in roles(rows) if not turns
             )
 
     def _staffed(self, d: Decisions) -> Iterator[Decisions]:
@@ -72,9 +71,9 @@ class _Seeds:
         takes_several = self._waves(d) > 1 and not d.stream_k
         for consumers, ping_pong in roles(d.rows):
             if takes_several or not ping_pong:
-                yield replace(d, consumers=consumers, ping_pong=ping_pong)
+                yield d.but(consumers=consumers, ping_pong=ping_pong)
             if takes_several and not ping_pong and consumers > 1 and Store.TMA in self._choices["store"]:
-                yield replace(d, consumers=consumers, defer_store=1)
+                yield d.but(consumers=consumers, defer_store=1)
 
     def _promising_divisions(self) -> Iterator[Decisions]:
         """The best few of each kind. Completing and ranking all would take seconds."""
@@ -87,7 +86,7 @@ class _Seeds:
             for d in self._leading(ranked):
                 yield d
                 if d.slices == 1 and self._idle_share(d) > IDLE_SHARE_TO_STREAM and self._waves(d) > 1:
-                    yield replace(d, stream_k=1)
+                    yield d.but(stream_k=1)
 
     def _leading(self, ranked: list[Decisions]) -> list[Decisions]:
         """Round tiles that come close stay in, since smaller ones leave registers for a better epilogue."""
@@ -102,7 +101,7 @@ class _Seeds:
             return
         for swap, columns in itertools.product(self._choices["swap"], WIDEST_COLUMNS):
             tile_m, tile_n = (columns, FULL_ROWS[-1]) if swap else (FULL_ROWS[-1], columns)
-            d = replace(leader, swap=swap, tile_m=tile_m, tile_n=tile_n)
+            d = leader.but(swap=swap, tile_m=tile_m, tile_n=tile_n)
             if self._rough_cost(d) <= self._rough_cost(leader):
                 yield d
 
@@ -139,9 +138,7 @@ class _Seeds:
             if width % step == 0 and width * rows * (1 + gemm.is_gated) <= MOST_ACCUMULATORS
         )
         tiles = [
-            replace(plain, tile_m=width, tile_n=rows)
-            if plain.swap
-            else replace(plain, tile_m=rows, tile_n=width)
+            plain.but(tile_m=width, tile_n=rows) if plain.swap else plain.but(tile_m=rows, tile_n=width)
             for width in up_to_cover(widths, gemm.m if plain.swap else gemm.width)
         ]
         narrowest = {self._waves(tile): tile.columns for tile in reversed(tiles)}
@@ -164,12 +161,12 @@ class _Seeds:
                 most = max(split for split in self._choices["split_k"] if split * cluster_k <= most_slices)
                 for split in sorted({1, most}):
                     if split * cluster_k > 1:
-                        yield replace(tile, cluster_k=cluster_k, split_k=split)
+                        yield tile.but(cluster_k=cluster_k, split_k=split)
 
     def _completed(self, d: Decisions) -> Decisions:
         gemm, choices = self._gemm, self._choices
         store = Store.TMA if Store.TMA in choices["store"] else Store.PAIRS if d.swap else Store.ELEMENTS
-        d = replace(d, store=store)
+        d = d.but(store=store)
         residents = (
             ceil_div(self._blocks(d) * d.slices, self._gpu.multiprocessors) if d.slices > 1 else d.residents
         )
@@ -178,8 +175,7 @@ class _Seeds:
         useful = MOST_STAGES if d.fused or (gemm.batch > 1 and d.persistent) else max(steps, 4)
         stages = max((stages for stages in STAGES if stages <= min(fitting, useful, MOST_STAGES)), default=2)
         is_early = gemm.constant_b and (d.load_a, d.load_b) == (Load.TMA, Load.TMA)
-        return replace(
-            d,
+        return d.but(
             stages=stages,
             group_m=min(
                 choices["group_m"], key=lambda group: abs(group * d.tile_m * d.cluster_m - WAVE_ROWS)
