@@ -36,7 +36,8 @@ AHEAD = 2  # workloads
 
 def estimates_top(space, random, count):
     """With no handicap, and any number of one tile."""
-    with patch.multiple("tuner.search.evolution", handicap=lambda *_: 1.0, MOST_OF_A_TILE=count):
+    uncapped = {"MOST_OF_A_TILE": count, "PARENTS_OF_A_TILE": count}
+    with patch.multiple("tuner.search.evolution", handicap=lambda *_: 1.0, **uncapped):
         evolution = Evolution(space, CostModel([], 0), random)
         return [evolution.ranking() for _ in range(BREEDING_ROUNDS)][-1][:count]
 

@@ -12,8 +12,10 @@ is named and its workload is left, since that is a fault to mend first.
 import argparse
 import json
 import tempfile
-import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 from tests.benchmarks.build_pools import WORKLOADS, held_out_workloads
 from tests.benchmarks.bulk_timing import Log, note, rounded, run_on_the_card
@@ -48,6 +50,20 @@ def search(gemm, trials, machine, jobs, budget, seed):
     if record is None and budget.run_left_s:
         raise CudaError(f"the search of {gemm} found nothing: {ledger.explain_failures()}")
     return record and record.schedule
+
+
+def searched(gemms, counts, machine, jobs, budget, seed):
+    """Each workload with its winners by trials. The picks need no card, so a thread makes them meanwhile."""
+    thread = ThreadPoolExecutor(1)
+    winner = partial(search, machine=machine, jobs=jobs, budget=budget, seed=seed)
+    try:
+        for gemm, pick in [(gemm, thread.submit(winner, gemm, 1)) for gemm in gemms]:
+            winners = {n: pick.result() if n == 1 else winner(gemm, n) for n in reversed(counts)}
+            if budget.run_left_s <= SEARCH_MARGIN_S:  # they may have been cut short
+                return
+            yield gemm, winners
+    finally:
+        thread.shutdown(cancel_futures=True)
 
 
 def raced(gemm, gpu, times_us, rivals, jobs):
@@ -92,27 +108,21 @@ def with_winners(gemm, gpu, entries, winners, jobs):
     ]
 
 
+@patch("tuner.search.shape.SafeKernel", Mock())  # it is no candidate, and takes the card's time
 def search_all(gemms, log, machine, jobs, budget, counts=COUNTS, seed=0):
     """Returns how many workloads are left."""
     if missing := [gemm for gemm in gemms if log.pool_of(gemm) is None]:
         raise InputError(f"{missing[0]} has no pool of this card and these tools; `build_pools` times one")
     left = [gemm for gemm in gemms if not any(row["kind"] == FINISHED for row in log.rows[gemm])]
     done = 0
-    for gemm in left:
-        winners, seconds = {}, {}
-        for trials in reversed(counts):
-            started = time.monotonic()
-            winners[trials] = search(gemm, trials, machine, jobs, budget, seed)
-            seconds[trials] = round(time.monotonic() - started, 1)
-        if budget.run_left_s <= SEARCH_MARGIN_S:  # they may have been cut short
-            break
+    for gemm, winners in searched(left, counts, machine, jobs, budget, seed):
         try:
             log.add_pool(gemm, with_winners(gemm, log.gpu, log.pool_of(gemm), winners, jobs))
         except FailedWinnerError as error:  # to leave it out of the table would flatter the search
             note(str(error))
             continue
-        log.write(FINISHED, gemm, environments=log.environments, seconds=seconds)
-        note(f"{gemm}: seconds by trials, {seconds}")
+        log.write(FINISHED, gemm, environments=log.environments)
+        note(f"searched {gemm}")
         done += 1
     return len(left) - done
 
