@@ -9,11 +9,12 @@ import functools
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from tvm import ir, tirx
 from tvm.s_tir import TensorIntrin
-from tvm.script import tirx as T
+from tvm.script.ir_builder import IRBuilder
+from tvm.tirx.script import builder as T
 
 from tuner.errors import BuildError
 from tuner.intrinsics import mma_calls, mma_values
@@ -146,6 +147,31 @@ def _emit_store(step: WarpStep, source: tirx.Buffer, target: tirx.Buffer, lane: 
                 T.buffer_store(target, value, place(fragment, first_slot, second))
 
 
+class _Operand(NamedTuple):
+    shape: Shape
+    dtype: str
+    scope: str
+
+
+def _function(emit: Emit, *operands: _Operand, adds: bool = False) -> tirx.PrimFunc:
+    """It writes its last operand and reads the others. With `adds`, it reads the last too.
+
+    TVM's parser would look up every frame of the caller's stack, which takes seconds once PyTorch is loaded.
+    """
+    with IRBuilder() as builder, T.prim_func(s_tir=True):
+        handles = [T.arg(f"handle{index}", T.handle()) for index in range(len(operands))]
+        buffers = [
+            T.match_buffer(handle, each.shape, each.dtype, scope=each.scope, offset_factor=1)
+            for handle, each in zip(handles, operands, strict=True)
+        ]
+        *inputs, output = (each[0 : each.shape[0], 0 : each.shape[1]] for each in buffers)
+        with T.sblock("root"):
+            T.reads(*[output] * adds, *inputs)
+            T.writes(output)
+            emit(*buffers)
+    return builder.get()
+
+
 def _copy(
     shape: Shape, dtype: str, source_scope: str, target_scope: str, emit_lane: Emit
 ) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
@@ -160,19 +186,8 @@ def _copy(
         with T.thread_binding(LANES, thread="threadIdx.x") as lane:
             emit_lane(source, target, lane)
 
-    def function(emit: Emit) -> tirx.PrimFunc:
-        @T.prim_func(s_tir=True)
-        def copy(source_handle: T.handle, target_handle: T.handle) -> None:
-            source = T.match_buffer(source_handle, shape, dtype, scope=source_scope, offset_factor=1)
-            target = T.match_buffer(target_handle, shape, dtype, scope=target_scope, offset_factor=1)
-            with T.sblock("root"):
-                T.reads(source[0:rows, 0:columns])
-                T.writes(target[0:rows, 0:columns])
-                emit(source, target)
-
-        return copy
-
-    return function(meaning), function(replacement)
+    source, target = _Operand(shape, dtype, source_scope), _Operand(shape, dtype, target_scope)
+    return _function(meaning, source, target), _function(replacement, source, target)
 
 
 def _clear(dtype: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
@@ -187,18 +202,8 @@ def _clear(dtype: str) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
         with T.unroll(ACCUMULATOR_SLOTS) as slot:
             T.buffer_store(c, zero, [0, slot])
 
-    def function(emit: Emit) -> tirx.PrimFunc:
-        @T.prim_func(s_tir=True)
-        def clear(handle: T.handle) -> None:
-            c = T.match_buffer(handle, (MMA_M, MMA_N), dtype, scope=ACCUMULATOR_SCOPE, offset_factor=1)
-            with T.sblock("root"):
-                T.reads()
-                T.writes(c[0:MMA_M, 0:MMA_N])
-                emit(c)
-
-        return clear
-
-    return function(meaning), function(replacement)
+    sums = _Operand((MMA_M, MMA_N), dtype, ACCUMULATOR_SCOPE)
+    return _function(meaning, sums), _function(replacement, sums)
 
 
 def _multiply(step: WarpStep) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
@@ -214,22 +219,12 @@ def _multiply(step: WarpStep) -> tuple[tirx.PrimFunc, tirx.PrimFunc]:
     def replacement(a: tirx.Buffer, b: tirx.Buffer, c: tirx.Buffer) -> None:
         T.evaluate(mma_calls.multiply_add(step.instruction, step.promotes, a[0, 0], b[0, 0], c[0, 0]))
 
-    def function(emit: Emit) -> tirx.PrimFunc:
-        @T.prim_func(s_tir=True)
-        def multiply(a_handle: T.handle, b_handle: T.handle, c_handle: T.handle) -> None:
-            a = T.match_buffer(a_handle, a_shape, mma.a_dtype, scope=fragment_scope(a_shape), offset_factor=1)
-            b = T.match_buffer(b_handle, b_shape, mma.b_dtype, scope=fragment_scope(b_shape), offset_factor=1)
-            c = T.match_buffer(c_handle, (MMA_M, MMA_N), sums, scope=ACCUMULATOR_SCOPE, offset_factor=1)
-            with T.sblock("root"):
-                T.reads(
-                    c[0:MMA_M, 0:MMA_N], a[0 : a_shape[0], 0 : a_shape[1]], b[0 : b_shape[0], 0 : b_shape[1]]
-                )
-                T.writes(c[0:MMA_M, 0:MMA_N])
-                emit(a, b, c)
-
-        return multiply
-
-    return function(meaning), function(replacement)
+    operands = (
+        _Operand(a_shape, mma.a_dtype, fragment_scope(a_shape)),
+        _Operand(b_shape, mma.b_dtype, fragment_scope(b_shape)),
+        _Operand((MMA_M, MMA_N), sums, ACCUMULATOR_SCOPE),
+    )
+    return _function(meaning, *operands, adds=True), _function(replacement, *operands, adds=True)
 
 
 def _refuse_pipeline(_call: ir.Call) -> NoReturn:
