@@ -144,7 +144,7 @@ def test_the_jobs_that_gpu_tests_plant_faults_with_can_carry_a_search(tmp_path):
 
 
 def test_a_small_space_is_ranked_whole():
-    gemm, mma = Gemm(16, 4096, 4096), FAMILIES["mma"]
+    gemm, mma = Gemm(16, 4096, 128), FAMILIES["mma"]
     space, knobs = Space(gemm, A100, [mma]), mma.knobs(gemm, A100)
     base = next(space.seeds())
     every = (

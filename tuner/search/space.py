@@ -20,7 +20,7 @@ _SECOND_CHANGE_ODDS = 0.4
 _ADJACENT_ODDS = 0.7
 _ENOUGH_SEEDS = 24  # of a family, under a constraint
 _COMPLETED_SEEDS = 4
-MOST_ENUMERATED = 10_000  # combinations, legal or not, which take under a second to rank
+MOST_ENUMERATED = 3_000  # combinations, legal or not, which take under a second to rank
 _ROOMY_SIZE = 256  # from this M and N on, every tile is among the choices
 
 
