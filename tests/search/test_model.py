@@ -9,6 +9,7 @@ from tuner.measure.floor import floor_us
 from tuner.rules.families import FAMILIES
 from tuner.search.features import features_of
 from tuner.search.model import CostModel, Sample
+from tuner.search.shipped import prior_for_predicting
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -46,6 +47,21 @@ def test_measurements_of_this_shape_and_of_others_both_improve_the_ranking():
     )
     assert share_of_pairs_in_order(model, held_out) > before + 0.03
     assert share_of_pairs_in_order(transferred, held_out) > before + 0.03
+
+
+@pytest.mark.parametrize("others", [0, 50])
+def test_what_a_model_has_scored_before_changes_no_later_score(others):
+    features = [sample.features for sample in samples(GEMM, 60, 1)]
+    history, measured = [samples(Gemm(2048, 768, 512), others, 3)], samples(GEMM, 40, 2)
+    used, fresh = (CostModel(history, 0, prior_for_predicting(H100)) for _ in range(2))
+    unfitted = used.scores(features[:40]).tolist()
+    used.scores(features[:40]).fill(0)
+    used.refit(samples(GEMM, 20, 4))
+    used.scores(features[20:50])
+    for model in (used, fresh):
+        model.refit(measured)
+    assert used.scores(features).tolist() == fresh.scores(features).tolist()
+    assert used.scores(features[:40]).tolist() != unfitted == used.copy().scores(features[:40]).tolist()
 
 
 def test_the_search_finds_what_the_estimate_cannot_see(tmp_path):

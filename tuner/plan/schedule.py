@@ -14,7 +14,7 @@ class Schedule:
 
     @staticmethod
     def of(rule: str, decisions: Mapping[str, int]) -> "Schedule":
-        return Schedule(rule, tuple(sorted((name, int(value)) for name, value in decisions.items())))
+        return Schedule(rule, tuple([(name, int(decisions[name])) for name in sorted(decisions)]))
 
     def as_dict(self) -> dict[str, int]:
         return dict(self.decisions)

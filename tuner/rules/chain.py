@@ -67,7 +67,7 @@ class WithChains:
     def footprint(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Footprint:
         if not _is_linked(gemm, schedule):
             return self._family.footprint(gemm, schedule, gpu)
-        return replace(self._family.footprint(gemm.links[0], schedule, gpu), separate_link=True)
+        return self._family.footprint(gemm.links[0], schedule, gpu)._replace(separate_link=True)
 
     def describe(self, schedule: Schedule) -> str:
         return self._family.describe(schedule)

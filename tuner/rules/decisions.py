@@ -22,14 +22,19 @@ class RuleDecisions:
 
     @classmethod
     def of(cls, schedule: Schedule) -> Self:
-        return cls(**schedule.as_dict())
+        """A frozen dataclass sets its fields one by one, which is ten times as slow as this."""
+        if (values := schedule.as_dict()).keys() != cls.__dataclass_fields__.keys():
+            return cls(**values)
+        decisions = object.__new__(cls)
+        object.__setattr__(decisions, "__dict__", values)
+        return decisions
 
     def but(self, **changes: int) -> Self:
         """As `dataclasses.replace`, which would take a third of the time of listing a workload's seeds."""
-        if not changes.keys() <= vars(self).keys():
+        if len(values := vars(self) | changes) > len(vars(self)):
             raise TypeError(f"{self.rule} has no decision {min(changes.keys() - vars(self).keys())}")
         changed = object.__new__(type(self))
-        vars(changed).update(vars(self), **changes)
+        object.__setattr__(changed, "__dict__", values)
         return changed
 
     @property

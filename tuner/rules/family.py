@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from tuner.hardware import Gpu
 from tuner.plan import Plan, Schedule
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 Knobs = Mapping[str, tuple[int, ...]]
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     """What a schedule asks of the card, in terms that both families share."""
 
     tile_m: int  # one block's tile, in elements

@@ -101,7 +101,7 @@ def _of_workload(gemm: Gemm, gpu: Gpu) -> tuple[float, tuple[float, ...]]:
 def _of_footprint(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> dict[str, float]:
     limits, step_bytes = gpu.architecture, shape.tile_k * byte_width(gemm.dtype)
     cluster_rows = gemm.m / (shape.tile_m * shape.cluster_m)
-    return vars(shape) | {
+    return shape._asdict() | {
         "tile_k": step_bytes,
         "threads": shape.threads / limits.threads,
         "shared_bytes": shape.shared_bytes / limits.block_shared_bytes,

@@ -50,7 +50,7 @@ class Prior(NamedTuple):
     seen: frozenset[Choice] = frozenset()
 
     def corrections(self, matrix: np.ndarray) -> np.ndarray:
-        margins = self.trees.inplace_predict(matrix, base_margin=np.zeros(len(matrix)), predict_type="margin")
+        margins = _corrected(np.zeros(len(matrix)), self.trees, matrix)
         return self.weight * np.clip(margins, -LARGEST_CORRECTION, LARGEST_CORRECTION)
 
 
@@ -58,48 +58,60 @@ class CostModel:
     def __init__(self, history: Sequence[Sequence[Sample]], seed: int, prior: Prior | None = None) -> None:
         """`history` holds the measurements of other workloads, a sequence for each."""
         self._seed, self._prior = seed % 2**31, prior
-        self._boosters: list[xgboost.Booster] = []
-        self._fit(history, HISTORY_TREES if prior is None else HISTORY_TREES_AFTER_PRIOR, depth=5)
-        self._history_boosters = len(self._boosters)
+        self._history_trees: xgboost.Booster | None = None
+        self._own_trees: xgboost.Booster | None = None
+        self._settled: dict[Features, tuple[np.ndarray, np.floating]] = {}  # its row, and `_settled_scores`
+        trees = HISTORY_TREES if prior is None else HISTORY_TREES_AFTER_PRIOR
+        self._history_trees = self._fitted(history, trees, depth=5)
         self.seen = choices_in(sample.features.schedule for group in history for sample in group)
         self.seen |= prior.seen if prior is not None else set()
 
     def copy(self) -> "CostModel":
         """One that another workload can refit."""
         twin = copy.copy(self)
-        twin._boosters = self._boosters[: self._history_boosters]
+        twin._own_trees, twin._settled = None, {}
         return twin
 
     def refit(self, samples: Sequence[Sample]) -> None:
         """`samples` are all the measurements of the workload in hand."""
-        del self._boosters[self._history_boosters :]
-        self._fit([samples], OWN_TREES, depth=3)
+        self._own_trees = self._fitted([samples], OWN_TREES, depth=3)
 
     def scores(self, features: Sequence[Features]) -> np.ndarray:
-        """Higher is faster."""
-        return self._scores(features, _matrix(features))
+        """Higher is faster. A search scores the same schedules again after every refit."""
+        if new := [each for each in features if each not in self._settled]:
+            matrix = _matrix(new)
+            rows = zip(matrix, self._settled_scores(new, matrix), strict=True)
+            self._settled.update(zip(new, rows, strict=True))
+        known = [self._settled[each] for each in features]
+        scores = np.array([score for _, score in known])
+        if self._own_trees is None:
+            return scores
+        return _corrected(scores, self._own_trees, np.array([row for row, _ in known]))
 
     def next_trees(
         self, groups: Sequence[Sequence[Sample]], trees: int, settings: Mapping[str, object]
     ) -> xgboost.Booster:
-        """Trees that correct its scores, from the times within each group. `settings` are XGBoost's."""
+        """Trees that correct the prior and the history, by each group's times. `settings` are XGBoost's."""
         features = [sample.features for group in groups for sample in group]
         matrix = _matrix(features)
-        data = xgboost.DMatrix(matrix, base_margin=self._scores(features, matrix), nthread=1)
+        data = xgboost.DMatrix(matrix, base_margin=self._settled_scores(features, matrix), nthread=1)
         gaps = Gaps([[sample.time_us for sample in group] for group in groups])
         return xgboost.train({**_PARAMETERS, **settings, "seed": self._seed}, data, trees, obj=gaps)
 
-    def _scores(self, features: Sequence[Features], matrix: np.ndarray) -> np.ndarray:
+    def _settled_scores(self, features: Sequence[Features], matrix: np.ndarray) -> np.ndarray:
+        """The part that no refit changes."""
         scores = -SCORE_PER_LOG_TIME * np.log([each.estimate_us for each in features])
         if self._prior is not None:
             scores += self._prior.corrections(matrix)
-        for booster in self._boosters:
-            scores = booster.inplace_predict(matrix, base_margin=scores, predict_type="margin")
-        return scores
+        return scores if self._history_trees is None else _corrected(scores, self._history_trees, matrix)
 
-    def _fit(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> None:
-        if groups := [group for group in groups if len(group) >= MIN_SAMPLES]:
-            self._boosters.append(self.next_trees(groups, trees, {"max_depth": depth}))
+    def _fitted(self, groups: Sequence[Sequence[Sample]], trees: int, depth: int) -> xgboost.Booster | None:
+        groups = [group for group in groups if len(group) >= MIN_SAMPLES]
+        return self.next_trees(groups, trees, {"max_depth": depth}) if groups else None
+
+
+def _corrected(scores: np.ndarray, trees: xgboost.Booster, matrix: np.ndarray) -> np.ndarray:
+    return np.asarray(trees.inplace_predict(matrix, base_margin=scores, predict_type="margin"))
 
 
 def _matrix(features: Sequence[Features]) -> np.ndarray:

@@ -83,6 +83,10 @@ class Gemm:
         for name in FORMULA_COLUMNS:
             object.__setattr__(self, name, self._canonical_steps(name))
 
+    def __hash__(self) -> int:
+        """Of the columns that most often differ. A search looks its workload up several times a schedule."""
+        return hash((self.m, self.n, self.k, self.batch, self.dtype, self.epilogue))
+
     def _canonical_steps(self, column: str) -> str:
         given = getattr(self, column)
         if callable(given):
@@ -145,11 +149,11 @@ class Gemm:
         """Whether every kernel must add K's products first to last. Integer sums are exact in any order."""
         return self.batch_invariant and self.compute_dtype != INTEGER
 
-    @property
+    @functools.cached_property
     def is_gated(self) -> bool:
         return "swiglu" in self.epilogue.split("+")
 
-    @property
+    @functools.cached_property
     def width(self) -> int:
         """The columns that the epilogue gives."""
         return self.n // 2 if self.is_gated else self.n
@@ -203,11 +207,11 @@ class Gemm:
     def flops(self) -> int:
         return 2 * self.batch * self.m * (self.n * self.k + self.width * (self.chain or 0))
 
-    @property
+    @functools.cached_property
     def a_bytes(self) -> int:
         return self.batch * self.m * self.k * DTYPE_BITS[self.dtype] // 8
 
-    @property
+    @functools.cached_property
     def b_bytes(self) -> int:
         return self.batch * self.k * self.n * DTYPE_BITS[self.b_dtype] // 8
 
@@ -220,7 +224,7 @@ class Gemm:
         """Of A, B, the output and then each extra."""
         return self.a_bytes, self.b_bytes, self.c_bytes, *(extra.bytes for extra in self.extras)
 
-    @property
+    @functools.cached_property
     def bytes_moved(self) -> int:
         """Each input read once and the output written once."""
         return sum(self.operand_bytes)

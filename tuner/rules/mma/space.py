@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
 
 from tuner.hardware import Gpu
 from tuner.intrinsics.mma import LANES, MMA_M, mmas_for
@@ -56,7 +55,7 @@ def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
         decisions = Decisions(**dict(zip(names, values, strict=True)))
         if _is_sensible(gemm, decisions):
             for split_k in _splits(Geometry(gemm, decisions), choices, gpu):
-                yield _completed(Geometry(gemm, replace(decisions, split_k=split_k)), choices, gpu)
+                yield _completed(Geometry(gemm, decisions.but(split_k=split_k)), choices, gpu)
 
 
 def _covering_tile(size: int) -> int:
@@ -88,6 +87,6 @@ def _completed(geometry: Geometry, choices: Knobs, gpu: Gpu) -> Decisions:
     stages = max(2, min(SEED_STAGES, fitting, geometry.slice_tiles + 1))
     group_limit = min(SEED_GROUP_M, ceil_div(geometry.gemm.m, geometry.tile_m))
     group_m = max(group for group in choices["group_m"] if group <= group_limit)
-    return replace(
-        geometry.decisions, stages=stages, group_m=group_m, dependent_launch=max(choices["dependent_launch"])
+    return geometry.decisions.but(
+        stages=stages, group_m=group_m, dependent_launch=max(choices["dependent_launch"])
     )

@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from tuner.intrinsics import tma, wgmma
@@ -12,8 +11,7 @@ from tuner.workload import DTYPE_BITS, Gemm, byte_width
 LEAST_COPY_BYTES = 4  # of cp.async
 
 
-@dataclass(frozen=True)
-class OperandTile:
+class OperandTile(NamedTuple):
     """One stage of an input: slabs side by side, each one TMA box of `rows` swizzled rows."""
 
     name: str

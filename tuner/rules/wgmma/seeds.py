@@ -165,15 +165,16 @@ class _Seeds:
 
     def _completed(self, d: Decisions) -> Decisions:
         gemm, choices = self._gemm, self._choices
-        store = Store.TMA if Store.TMA in choices["store"] else Store.PAIRS if d.swap else Store.ELEMENTS
-        d = d.but(store=store)
+        if Store.TMA not in choices["store"]:
+            d = d.but(store=Store.PAIRS if d.swap else Store.ELEMENTS)
         residents = (
             ceil_div(self._blocks(d) * d.slices, self._gpu.multiprocessors) if d.slices > 1 else d.residents
         )
         fitting = Layout(gemm, d).most_stages(self._gpu.architecture.shared_bytes // residents - KIB)
         steps = ceil_div(gemm.k, d.tile_k * d.slices)
         useful = MOST_STAGES if d.fused or (gemm.batch > 1 and d.persistent) else max(steps, 4)
-        stages = max((stages for stages in STAGES if stages <= min(fitting, useful, MOST_STAGES)), default=2)
+        most = min(fitting, useful, MOST_STAGES)
+        stages = max((stages for stages in STAGES if stages <= most), default=2)
         is_early = gemm.constant_b and (d.load_a, d.load_b) == (Load.TMA, Load.TMA)
         return d.but(
             stages=stages,
