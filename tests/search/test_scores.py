@@ -1,16 +1,22 @@
 """What a score is made of: the estimate, the features and the trees' objective."""
 
+import statistics
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from tuner.hardware import H100
+from tuner.hardware import H100, TARGETS
 from tuner.plan import Schedule
 from tuner.rules.families import FAMILIES, completed, family_of
 from tuner.search.estimate import estimate
-from tuner.search.features import _of_grid
+from tuner.search.features import _of_grid, features_of
 from tuner.search.objective import SCORE_PER_LOG_TIME, Gaps
+from tuner.search.pools import read_pools
 from tuner.workload import Gemm
 
+LOGS = Path(__file__).parents[2] / "logs"
 TIMES_US = [10.0, 11.0, 30.0], [500.0, 400.0]
 RIGHT = -SCORE_PER_LOG_TIME * np.log(np.concatenate(TIMES_US))
 
@@ -51,6 +57,32 @@ def test_a_deeper_ring_hides_only_asynchronous_loads(k, is_hidden):
         parts_of(Gemm(8, 4096, k), Schedule.of("mma", warps | {"stages": stages}))[1] for stages in (2, 4)
     )
     assert (deep.latency_us < shallow.latency_us) == is_hidden
+
+
+def test_the_estimate_is_near_the_measured_times_of_mma_kernels_that_convert_their_fragments():
+    ratios = {}
+    for pool in read_pools([LOGS / "h200-family-trials.jsonl.xz"]).searched:
+        for schedule, time_us in pool.times_us.items():
+            if schedule.rule == "mma" and (pool.gemm.is_quantised or pool.gemm.promotes):
+                estimate_us = features_of(pool.gemm, schedule, pool.gpu).estimate_us
+                ratios.setdefault(pool.gemm.b_dtype, []).append(time_us / estimate_us)
+    medians = {dtype: statistics.median(each) for dtype, each in ratios.items()}
+    assert medians == pytest.approx({"int4": 1, "int8": 1, "float8_e4m3fn": 1}, abs=0.3)
+
+
+def test_warps_that_share_a_fragment_each_pay_to_convert_it():
+    def cycles(gemm, target):
+        warps = {"warps_m": 4, "warps_n": 1, "warp_m": 16, "warp_n": 64, "k_steps": 2, "stages": 3}
+        schedule = completed(Schedule.of("mma", warps))
+        return FAMILIES["mma"].footprint(gemm, schedule, TARGETS[target]).step_cycles
+
+    plain, integers, float8 = (
+        Gemm(64, 4096, 4096, dtype, b_layout="nk") for dtype in ("float16", "int8", "float8_e4m3fn")
+    )
+    of_a, of_b = (cycles(replace(plain, **{side: "relu"}), "h100") for side in ("a_prologue", "b_prologue"))
+    assert of_b == pytest.approx(4 * of_a) and of_a > cycles(plain, "h100")
+    assert cycles(float8, "h100") > cycles(integers, "h100")
+    assert cycles(float8, "l40s") == cycles(integers, "l40s")
 
 
 def test_mma_seeds_split_k_for_several_blocks_on_a_multiprocessor():

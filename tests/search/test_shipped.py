@@ -92,6 +92,15 @@ def test_its_pick_over_the_whole_space_stays_near_the_estimates(gemm, target):
     assert times[0] < 1.2 * min(times)
 
 
+@pytest.mark.parametrize("gpu", [H100, H200], ids=["h100", "h200"])
+@pytest.mark.parametrize("weights", [{"b_dtype": "int4", "group_size": 128}, {"b_dtype": "int8"}], ids=str)
+def test_a_few_rows_by_quantised_weights_are_predicted_wgmma(gpu, weights):
+    """On an H200, the fastest mma kernels for such workloads took 1.5 times as long, or longer."""
+    space = Space(Gemm(8, 28672, 4096, "bfloat16", b_layout="nk", **weights), gpu, list(FAMILIES.values()))
+    ranking = Evolution(space, CostModel([], 0, shipped.prior_for_predicting(gpu)), Random(0)).ranking()
+    assert ranking[0].rule == "wgmma"
+
+
 def test_no_trials_take_its_pick(tmp_path):
     def pick(prior):
         space = Space(GEMM, H100, list(FAMILIES.values()))

@@ -30,11 +30,14 @@ _PROBED_WORKLOADS = (
     Gemm(9000, 7168, 5120, "bfloat16", b_layout="nk", constant_b=True),
     Gemm(200, 328, 4104, batch=3, epilogue="bias+gelu"),
     Gemm(24, 2048, 16384, "int8", b_layout="nk"),
+    Gemm(16, 6144, 4096, b_layout="nk", b_dtype="int4", group_size=128),
+    Gemm(640, 1536, 2048, "float8_e4m3fn", b_layout="nk"),
 )
 _PROBED_SCHEDULES = (
     ("h200", Schedule.of("wgmma", _TILE | {"consumers": 2, "cluster_m": 2, "dependent_launch": 1})),
     ("h200", Schedule.of("wgmma", _TILE | {"swap": 1, "cluster_k": 2, "split_k": 3, "load_a": 2})),
     ("h100", Schedule.of("wgmma", _TILE | {"consumers": 2, "ping_pong": 1, "stream_k": 1, "store": 1})),
+    ("h100", Schedule.of("mma", _WARPS)),
     ("a100", Schedule.of("mma", _WARPS | {"split_k": 2})),
 )
 

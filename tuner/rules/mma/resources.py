@@ -5,7 +5,7 @@ from tuner.intrinsics.mma import LANES, MATRIX_ROWS, MMA_N, REGISTER_BYTES, STEP
 from tuner.rules.family import Footprint
 from tuner.rules.mma.decisions import WIDEST_ACCESS_BYTES
 from tuner.rules.mma.geometry import REGISTER_SETS, Geometry
-from tuner.workload import byte_width
+from tuner.workload import FLOAT8, byte_width
 
 TENSOR_CORES = 4  # of a multiprocessor; a warp uses one
 MMA_SHARE_OF_WGMMA = 0.62  # of the tensor cores' rate, on cards where only wgmma reaches all of it
@@ -14,6 +14,8 @@ PITCHED_COPY_REGISTERS = 2
 TEMPORARY_REGISTERS = 24
 READ_REGISTERS = 2  # for each element of a prologue's tensors
 SMALL_INSTRUCTION_SHARE = 0.7  # of the large one's rate: a guess, which the model corrects
+# Elements of fragments on one multiprocessor, fitted to an H200's times of quantised weights and of float8.
+CHANGED_PER_CLOCK, WIDENED_PER_CLOCK = 12, 40
 _WARP_BYTES = LANES * REGISTER_BYTES  # of one register
 
 
@@ -58,7 +60,18 @@ def step_cycles(geometry: Geometry, gpu: Gpu) -> float:
     read_cycles = (
         decisions.warps * decisions.k_steps * _step_bytes(geometry) / gpu.architecture.shared_bytes_per_clock
     )
-    return max(math_cycles, read_cycles) / (SMALL_INSTRUCTION_SHARE if decisions.small_instruction else 1)
+    cycles = max(math_cycles, read_cycles, _fragment_cycles(geometry, gpu))
+    return cycles / (SMALL_INSTRUCTION_SHARE if decisions.small_instruction else 1)
+
+
+def _fragment_cycles(geometry: Geometry, gpu: Gpu) -> float:
+    """Each warp converts its own fragments. A prologue is taken to cost as much as dequantising."""
+    gemm, decisions = geometry.gemm, geometry.decisions
+    a, b = (decisions.warps * extent * geometry.tile_k for extent in (decisions.warp_m, decisions.warp_n))
+    changed = a * bool(gemm.a_prologue) + b * bool(gemm.b_prologue or gemm.is_quantised)
+    # Hopper has no mma.sync for float8, so ptxas widens both operands to float16.
+    widened = (a + b) * (gemm.dtype in FLOAT8 and gpu.architecture.has_wgmma)
+    return changed / CHANGED_PER_CLOCK + widened / WIDENED_PER_CLOCK
 
 
 def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
