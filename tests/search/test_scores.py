@@ -21,9 +21,9 @@ TIMES_US = [10.0, 11.0, 30.0], [500.0, 400.0]
 RIGHT = -SCORE_PER_LOG_TIME * np.log(np.concatenate(TIMES_US))
 
 
-def parts_of(gemm, schedule):
-    shape = family_of(schedule := completed(schedule)).footprint(gemm, schedule, H100)
-    return shape, estimate(gemm, shape, H100), schedule.as_dict()
+def parts_of(gemm, schedule, gpu=H100):
+    shape = family_of(schedule := completed(schedule)).footprint(gemm, schedule, gpu)
+    return shape, estimate(gemm, shape, gpu), schedule.as_dict()
 
 
 def test_only_gaps_within_a_workload_count():
@@ -73,8 +73,7 @@ def test_the_estimate_is_near_the_measured_times_of_mma_kernels_that_convert_the
 def test_warps_that_share_a_fragment_each_pay_to_convert_it():
     def cycles(gemm, target):
         warps = {"warps_m": 4, "warps_n": 1, "warp_m": 16, "warp_n": 64, "k_steps": 2, "stages": 3}
-        schedule = completed(Schedule.of("mma", warps))
-        return FAMILIES["mma"].footprint(gemm, schedule, TARGETS[target]).step_cycles
+        return parts_of(gemm, Schedule.of("mma", warps), TARGETS[target])[0].step_cycles
 
     plain, integers, float8 = (
         Gemm(64, 4096, 4096, dtype, b_layout="nk") for dtype in ("float16", "int8", "float8_e4m3fn")

@@ -40,6 +40,11 @@ def rows():
     return [row | {"environment": asdict(MACHINE.environments()[row["schedule"]["rule"]])} for row in real]
 
 
+def shipped_ranking(gemm, gpu):
+    space = Space(gemm, gpu, list(FAMILIES.values()))
+    return Evolution(space, CostModel([], 0, shipped.prior_for_predicting(gpu)), Random(0)).ranking()
+
+
 def written(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path
@@ -86,9 +91,7 @@ def test_an_unseen_architecture_trusts_it_less_and_searches_without_it():
 @pytest.mark.parametrize("gemm", [GEMM, Gemm(1, 5120, 13824, "int8"), Gemm(5000, 7168, 1664)], ids=str)
 def test_its_pick_over_the_whole_space_stays_near_the_estimates(gemm, target):
     gpu = TARGETS[target]
-    space = Space(gemm, gpu, list(FAMILIES.values()))
-    ranking = Evolution(space, CostModel([], 0, shipped.prior_for_predicting(gpu)), Random(0)).ranking()
-    times = [features_of(gemm, schedule, gpu).estimate_us for schedule in ranking]
+    times = [features_of(gemm, schedule, gpu).estimate_us for schedule in shipped_ranking(gemm, gpu)]
     assert times[0] < 1.2 * min(times)
 
 
@@ -96,8 +99,7 @@ def test_its_pick_over_the_whole_space_stays_near_the_estimates(gemm, target):
 @pytest.mark.parametrize("weights", [{"b_dtype": "int4", "group_size": 128}, {"b_dtype": "int8"}], ids=str)
 def test_a_few_rows_by_quantised_weights_are_predicted_wgmma(gpu, weights):
     """On an H200, the fastest mma kernels for such workloads took 1.5 times as long, or longer."""
-    space = Space(Gemm(8, 28672, 4096, "bfloat16", b_layout="nk", **weights), gpu, list(FAMILIES.values()))
-    ranking = Evolution(space, CostModel([], 0, shipped.prior_for_predicting(gpu)), Random(0)).ranking()
+    ranking = shipped_ranking(Gemm(8, 28672, 4096, "bfloat16", b_layout="nk", **weights), gpu)
     assert ranking[0].rule == "wgmma"
 
 

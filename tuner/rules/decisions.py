@@ -22,9 +22,12 @@ class RuleDecisions:
 
     @classmethod
     def of(cls, schedule: Schedule) -> Self:
-        """A frozen dataclass sets its fields one by one, which is ten times as slow as this."""
-        if (values := schedule.as_dict()).keys() != cls.__dataclass_fields__.keys():
-            return cls(**values)
+        values = schedule.as_dict()
+        return cls._holding(values) if values.keys() == cls.__dataclass_fields__.keys() else cls(**values)
+
+    @classmethod
+    def _holding(cls, values: dict[str, int]) -> Self:
+        """Takes a value for every field. A frozen dataclass would set them one by one, which is slower."""
         decisions = object.__new__(cls)
         object.__setattr__(decisions, "__dict__", values)
         return decisions
@@ -33,9 +36,7 @@ class RuleDecisions:
         """As `dataclasses.replace`, which would take a third of the time of listing a workload's seeds."""
         if len(values := vars(self) | changes) > len(vars(self)):
             raise TypeError(f"{self.rule} has no decision {min(changes.keys() - vars(self).keys())}")
-        changed = object.__new__(type(self))
-        object.__setattr__(changed, "__dict__", values)
-        return changed
+        return self._holding(values)
 
     @property
     def schedule(self) -> Schedule:
