@@ -32,7 +32,8 @@ from tuner.search.space import Space
 
 FINALISTS = 8
 SEARCH_MARGIN_S = 4.0  # with less time left, a search stops early or skips its heat
-TURN_S, POWER_LIMITED_TURN_S = 0.05, 0.5  # for each finalist
+# For each finalist. Each of its two sustained turns spans a dip of the clock, which comes once a second.
+TURN_S, POWER_LIMITED_TURN_S = 0.05, 2.0
 FINISHED = "pool_searched"  # the kind of line that marks a workload as done, and stays out of the output
 
 

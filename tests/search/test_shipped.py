@@ -207,7 +207,9 @@ def test_a_stored_pool_is_judged_by_its_final(tmp_path, tuner):
     cells = {(row["method"], row["measurements"]): row["mean"] for row in map(json.loads, lines.splitlines())}
     assert cells["real search", 16] == pytest.approx(20 / 25) and cells["model", 16] == 1
     assert cells["random order", 1] == pytest.approx((0.8 * 1 * 9.5 / 40) ** (1 / 3))
-    assert "trained on their (N, K): 1" in notes
+    assert "trained on their (N, K): 1" in notes and "covers only" not in notes
+    unsearched = pool | {"workload": {"m": 8, "n": 520, "k": 1096}, "entries": pool["entries"][1:]}
+    assert "covers only 1 of them" in tuner("evaluate", written(tmp_path / "two", [unseen, unsearched]))[2]
 
 
 @pytest.mark.parametrize(

@@ -76,6 +76,8 @@ def _on_stored(pools: Sequence[Pool], note: Note) -> list[evaluation.Verdict]:
     if seen := len(pools) - len(unseen):
         note(f"pools left out, since the shipped model was trained on their (N, K): {seen}")
     note(f"{_described(unseen)}. These are stored pools, ranked by the shipped model.")
+    if 0 < (searched := sum(bool(pool.winners) for pool in unseen)) < len(unseen):
+        note(f"The row for real searches covers only {searched} of them, unlike the other rows.")
     return list(evaluation.judge_stored(unseen, trained, COUNTS))
 
 
