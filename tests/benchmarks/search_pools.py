@@ -32,7 +32,7 @@ from tuner.search.space import Space
 
 FINALISTS = 8
 SEARCH_MARGIN_S = 4.0  # with less time left, a search stops early or skips its heat
-# For each finalist. Each of its two sustained turns spans a dip of the clock, which comes once a second.
+# For each finalist. What counts of each sustained turn then outlasts a dip of the clock.
 TURN_S, POWER_LIMITED_TURN_S = 0.05, 2.0
 FINISHED = "pool_searched"  # the kind of line that marks a workload as done, and stays out of the output
 

@@ -67,7 +67,7 @@ def test_a_search_on_many_cores_chooses_most_of_its_trials_after_results(db, lim
 
 
 @pytest.mark.parametrize("gemm", [GEMM, Gemm(48, 2304, 5120, "bfloat16", b_layout="nk", constant_b=True)])
-def test_a_short_search_starts_where_the_model_would_change_no_decision_of_the_tile(db, gemm):
+def test_few_trials_start_where_the_model_would_change_no_decision_of_the_tile(db, gemm):
     tune(db, [gemm], jobs := FakeJobs(), trials=16)
     space = Space(gemm, H100, list(FAMILIES.values()))
     first, *around = (

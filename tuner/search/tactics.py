@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-SHORT_TRIALS = 32
+FEW_TRIALS = 32
 TRIALS_TO_A_CLIMB = 3
 
 
@@ -19,7 +19,7 @@ BRIEF = Tactics(tries_every_family=False)
 
 
 def tactics_for(trials: int) -> Tactics:
-    """A short search has too few rounds to breed the model's best, or to learn from large batches."""
-    if trials > SHORT_TRIALS:
+    """With few trials, there are too few rounds to breed the model's best, or to learn from large batches."""
+    if trials > FEW_TRIALS:
         return USUAL
     return Tactics(trials_to_a_slot=8, least_batch=2, climbed_tiles=trials // TRIALS_TO_A_CLIMB)
