@@ -54,29 +54,15 @@ def test_a_search_that_goes_on_gaining_uses_every_trial_and_ends_with_neighbours
     assert around >= set(jobs.measured[-8:])
 
 
-@pytest.mark.parametrize(("limit", "blind"), [(16, 4), (40, 15)])
-def test_a_search_on_many_cores_chooses_most_of_its_trials_after_results(db, limit, blind):
+def test_a_short_search_on_many_cores_chooses_its_second_half_after_results(db):
     def trials(favourite):
         jobs = FakeJobs(on_measure=lambda _: 5.0 if len(jobs.measured) == favourite else 10.0)
         jobs.build_slots = 64
-        tune(db.with_name(f"{favourite}.db"), [GEMM], jobs, trials=limit)
+        tune(db.with_name(f"{favourite}.db"), [GEMM], jobs, trials=16)
         return jobs.measured
 
     first, second = trials(3), trials(4)
-    assert first[:blind] == second[:blind] and set(first[blind : 2 * blind]) != set(second[blind : 2 * blind])
-
-
-@pytest.mark.parametrize("gemm", [GEMM, Gemm(48, 2304, 5120, "bfloat16", b_layout="nk", constant_b=True)])
-def test_few_trials_start_where_the_model_would_change_no_decision_of_the_tile(db, gemm):
-    tune(db, [gemm], jobs := FakeJobs(), trials=16)
-    space = Space(gemm, H100, list(FAMILIES.values()))
-    first, *around = (
-        features_of(gemm, each, H100) for each in (jobs.measured[0], *space.neighbours(jobs.measured[0]))
-    )
-    own, *others = CostModel([], 0, shipped.prior_for_searching(H100)).scores(
-        [first, *(each for each in around if each.tile == first.tile)]
-    )
-    assert len(others) > 8 and own >= max(others)
+    assert first[:8] == second[:8] and set(first[8:]) != set(second[8:])
 
 
 def test_a_fixed_tile_leaves_a_prediction_enough_to_try():

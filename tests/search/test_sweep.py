@@ -7,7 +7,6 @@ import pytest
 
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, make_run, tune
 from tests.support.schedules import wgmma
-from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.machine import Machine
 from tuner.api.ranges import tune_ranges
 from tuner.database import Database, Failure, Outcome, best_records
@@ -83,7 +82,7 @@ def test_there_is_no_cliff_past_a_wave(db):
     def time_us(m, schedule):
         return made_up_us(replace(GEMM, m=m, k=4096), schedule)
 
-    sweep(db, FakeJobs(), gemm=replace(GEMM, k=4096), run=make_run(DEFAULT_TRIALS, "wgmma"))
+    sweep(db, FakeJobs(), gemm=replace(GEMM, k=4096), run=make_run(32, "wgmma"))
     table = spans(db)
     times = [time_us(m, span_at(m, table).record.schedule) for m in SIZES]
     assert max(later / earlier for earlier, later in itertools.pairwise(times)) < 1.3

@@ -18,7 +18,6 @@ from tuner.search.model import CostModel
 from tuner.search.probe import Probe
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_searching
-from tuner.search.tactics import BRIEF
 
 BRIEF_TRIALS = 8
 SEARCHES_TO_A_FIT = 12  # of the model
@@ -46,7 +45,7 @@ class Scout:
 
         def explorer() -> Explorer:
             random = ledger.space.random(self._seed)
-            evolution = Evolution(ledger.space, model, random, BRIEF)
+            evolution = Evolution(ledger.space, model, random, tries_every_family=False)
             return Explorer(ledger, self._jobs, trials, evolution, earlier, nearby)
 
         return self._thread.submit(explorer)

@@ -13,7 +13,6 @@ from tuner.search.model import CostModel, Sample, choices_in
 from tuner.search.objective import SCORE_PER_LOG_TIME
 from tuner.search.power import handicap, handicapped
 from tuner.search.space import Space
-from tuner.search.tactics import USUAL, Tactics
 
 POPULATION, LEAST_POPULATION = 600, 48
 PARENTS = 24
@@ -32,22 +31,21 @@ _SOURCES = (*_MOSTLY, "neighbours", "unseen", *_MOSTLY, "ranking", "chance")
 
 
 class Evolution:
-    def __init__(self, space: Space, model: CostModel, random: Random, tactics: Tactics = USUAL) -> None:
-        self._space, self._model, self._random, self.tactics = space, model, random, tactics
+    def __init__(
+        self, space: Space, model: CostModel, random: Random, tries_every_family: bool = True
+    ) -> None:
+        self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
         self._taken: set[Schedule] = set()
         self._tile_tries: Counter[tuple[object, ...]] = Counter()
         self._fastest: list[Schedule] = []
         self._scores: dict[Schedule, float] = {}
         self._sources = itertools.cycle(_SOURCES)
-        self._seen = set(model.seen)
+        self._seen, self._tries_every_family = set(model.seen), tries_every_family
         seeds = list(space.seeds())
         whole = space.whole(seeds)
         self._seeds, self._is_whole = [*seeds, *whole], bool(whole)
         self._admit(self._seeds)
-        if tactics.climbed_tiles and not whole:
-            for start in self._varied(self._ranked(), 1)[: tactics.climbed_tiles]:
-                self._climb(start)
 
     def is_open(self, schedule: Schedule) -> bool:
         return schedule not in self._taken and self._space.is_legal(schedule)
@@ -89,7 +87,7 @@ class Evolution:
         """Up to `count` new schedules; none once the space is used up."""
         # The best of an untried family comes first, so that a wrong estimate cannot shut a family out.
         tried_rules = {schedule.rule for schedule in self._taken}
-        ranked = self._ranked() if self.tactics.tries_every_family else []
+        ranked = self._ranked() if self._tries_every_family else []
         untried = {each.rule: each for each in reversed(ranked) if each.rule not in tried_rules}
         picks = sorted(untried.values(), key=self._scores.__getitem__, reverse=True)[:count]
         for schedule in picks:
@@ -142,17 +140,6 @@ class Evolution:
 
     def _ranked(self) -> list[Schedule]:
         return sorted(self._scores, key=self._scores.__getitem__, reverse=True)
-
-    def _climb(self, schedule: Schedule) -> None:
-        """Admits the way up the model's scores within its tile, one decision at a time."""
-        tile = self._features[schedule].tile
-        while True:
-            neighbours = self._space.neighbours(schedule)
-            around = [schedule, *(each for each in neighbours if self._features_of(each).tile == tile)]
-            self._admit(around)
-            if (best := max(around, key=self._scores.__getitem__)) == schedule:
-                break
-            schedule = best
 
     def _breed(self) -> None:
         best = self._varied(self._ranked(), PARENTS_OF_A_TILE)[:PARENTS]

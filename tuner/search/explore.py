@@ -12,6 +12,8 @@ from tuner.search.ledger import Ledger
 
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
+# A short search leaves cores idle, or it would have chosen every candidate before the first result.
+TRIALS_TO_A_SLOT, LEAST_BATCH = 4, 4
 # At the power limit, short timings soon cannot tell the leaders apart, and the final needs the time.
 POWER_LIMITED_SHARE, UNCUT_TRIALS = 2 / 3, 64
 _POLL_S = 0.05  # how soon a deadline or an interrupt is noticed
@@ -78,13 +80,11 @@ class Explorer:
 
     def _refill(self) -> None:
         """Keeps a batch more in flight than there are cores, so that none waits for the model."""
-        ledger, evolution, tactics = self._ledger, self._evolution, self._evolution.tactics
-        slots = min(
-            self._jobs.build_slots, max(self._trials // tactics.trials_to_a_slot, tactics.least_batch)
-        )
+        ledger, evolution = self._ledger, self._evolution
+        slots = min(self._jobs.build_slots, max(self._trials // TRIALS_TO_A_SLOT, LEAST_BATCH))
         if not self._wanted or len(self._pending) > slots:
             return
-        count = min(self._wanted, slots + max(slots // 2, tactics.least_batch) - len(self._pending))
+        count = min(self._wanted, slots + max(slots // 2, LEAST_BATCH) - len(self._pending))
         lead = lead_of(ledger)
         stalled = is_stalled(lead, self._trials)
         descending = count if stalled else count - max(self._wanted - int(LAST_SHARE * self._trials), 0)

@@ -14,7 +14,6 @@ from tuner.search.model import CostModel, Prior
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_predicting, prior_for_searching
 from tuner.search.space import Space
-from tuner.search.tactics import USUAL, Tactics, tactics_for
 
 
 class ShapeSearch:
@@ -39,7 +38,7 @@ class ShapeSearch:
         race_s = min(race_seconds(ledger), FINAL_SHARE * budget.shape_left_s)
         safe, kernels = SafeKernel(ledger, self._jobs), {}
         if not is_over(ledger, trials):
-            evolution = self._evolution(prior_for_searching(ledger.gpu), tactics_for(trials))
+            evolution = self._evolution(prior_for_searching(ledger.gpu))
             winners = ledger.earlier_winners(), self._nearby()
             explorer = Explorer(ledger, self._jobs, trials, evolution, *winners)
             explorer.run(lambda: budget.is_spent(race_s, may_borrow=not ledger.times_us()), progressed)
@@ -71,6 +70,6 @@ class ShapeSearch:
             return record
         return standing
 
-    def _evolution(self, prior: Prior | None, tactics: Tactics = USUAL) -> Evolution:
+    def _evolution(self, prior: Prior | None) -> Evolution:
         model = CostModel(self._ledger.history(), self._seed, prior)
-        return Evolution(self._space, model, self._space.random(self._seed), tactics)
+        return Evolution(self._space, model, self._space.random(self._seed))
