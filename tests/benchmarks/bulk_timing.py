@@ -16,7 +16,7 @@ from tuner.jobs import LocalJobs
 from tuner.plan import Schedule
 from tuner.search.budget import Budget
 from tuner.search.features import features_of
-from tuner.search.pools import POOL_VERSION
+from tuner.search.pools import POOL_VERSION, is_comparable
 from tuner.workload import Gemm, byte_width
 
 POLL_S = 0.05
@@ -75,10 +75,22 @@ class Log:
             return
         gemm = Gemm(**row["workload"])
         if row["kind"] != self._kind:
-            if row["environments"] == self.environments:
+            if row["environments"] == self.environments or self._is_like_todays_pool(row):
                 self.rows[gemm].append(row)
         elif row["environment"] == self.environments[row["schedule"]["rule"]] and row["outcome"] != "aborted":
             self.times_us[gemm][Schedule.from_json(row["schedule"])] = row["time_us"]
+
+    def _is_like_todays_pool(self, row):
+        """An earlier version of a rule family may have had the same kernels for it."""
+        versions_aside = [
+            {rule: each | {"generator": None} for rule, each in environments.items()}
+            for environments in (row["environments"], self.environments)
+        ]
+        return (
+            row["kind"] == "pool"
+            and versions_aside[0] == versions_aside[1]
+            and is_comparable(row, [each["schedule"] for each in row["entries"]], row["environments"])
+        )
 
 
 def rounded(time_us):

@@ -23,14 +23,13 @@ KINDS = (
     ({"dtype": "bfloat16", "a_layout": "km", "out_dtype": "float32"}, 64, 0),
     ({"dtype": "int8", "b_layout": "nk", "out_dtype": "bfloat16", "epilogue": "row_scale+col_scale"}, 128, 0),
 )
-# The ranges of M, N and K: decoding, middling, large, deep, and shallow.
-REGIMES = (
-    ((1, 128), (1024, 32768), (1024, 16384)),
-    ((128, 2048), (256, 8192), (256, 8192)),
-    ((2048, 8192), (2048, 8192), (1024, 8192)),
-    ((8, 512), (32, 1024), (4096, 65536)),
-    ((512, 32768), (64, 4096), (64, 512)),
-)
+# The ranges of M, N and K.
+DECODING = (1, 128), (1024, 32768), (1024, 16384)
+MIDDLING = (128, 2048), (256, 8192), (256, 8192)
+LARGE = (2048, 8192), (2048, 8192), (1024, 8192)
+DEEP = (8, 512), (32, 1024), (4096, 65536)
+SHALLOW = (512, 32768), (64, 4096), (64, 512)
+REGIMES = DECODING, MIDDLING, LARGE, DEEP, SHALLOW
 
 
 def is_held_out(gemm):
@@ -38,14 +37,14 @@ def is_held_out(gemm):
     return zlib.crc32(f"{gemm.n} {gemm.k}".encode()) % HELD_OUT_EVERY == 0
 
 
-def varied_workloads(count, seed, is_wanted):
+def varied_workloads(count, seed, is_wanted, kinds=KINDS, regimes=REGIMES):
     """Those of one kind come together. A larger count keeps the workloads of a smaller one."""
-    by_kind = [[] for _ in KINDS]
+    by_kind = [[] for _ in kinds]
     for number in range(count):
-        lap, kind = divmod(number, len(KINDS))
-        random, regime = Random(f"{seed} {number}"), REGIMES[(lap + kind) % len(REGIMES)]
+        lap, kind = divmod(number, len(kinds))
+        random, regime = Random(f"{seed} {number}"), regimes[(lap + kind) % len(regimes)]
         while True:
-            gemm = _drawn(*KINDS[kind], regime, random)
+            gemm = _drawn(*kinds[kind], regime, random)
             if floor_us(gemm, H100) <= LONGEST_FLOOR_US and is_wanted(gemm) and gemm not in by_kind[kind]:
                 break
         by_kind[kind].append(gemm)

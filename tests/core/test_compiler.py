@@ -64,14 +64,15 @@ def test_the_gates_kernels_compile(arch):
 
 
 @pytest.mark.parametrize(
-    ("schedule", "version", "digest"),
+    ("k", "schedule", "version", "digest"),
     [
-        (mma(split_k=2), 2, "940bd48c634f"),
-        (wgmma(128, 128, 64, 4, consumers=2, ping_pong=1, cluster_m=2), 3, "49e5235bfe41"),
+        (520, mma(split_k=2), 3, "940bd48c634f"),
+        (521, mma(split_k=2), 3, "319ecf7816eb"),
+        (520, wgmma(128, 128, 64, 4, consumers=2, ping_pong=1, cluster_m=2), 3, "49e5235bfe41"),
     ],
 )
-def test_a_family_that_generates_other_code_has_a_new_version(schedule, version, digest):
+def test_a_family_that_generates_other_code_has_a_new_version(k, schedule, version, digest):
     """Otherwise old trials would pass for current. Raise the family's version, then update this table."""
-    lines = sorted(building.source_of(Gemm(200, 216, 520), schedule, H100).cuda.splitlines())
+    lines = sorted(building.source_of(Gemm(200, 216, k), schedule, H100).cuda.splitlines())
     found = hashlib.sha256("\n".join(lines).encode()).hexdigest()[:12]
     assert (FAMILIES[schedule.rule].version, found) == (version, digest)

@@ -68,23 +68,33 @@ def _address(name: str, dtype: str, conversion: str, pointer: tirx.Expr, *offset
 
 
 def copy_to_shared(size_bytes: int, target: tirx.Expr, source: tirx.Expr, inside: tirx.Expr) -> tirx.Stmt:
-    """Where not `inside`, nothing is read and zeros are written. Asynchronous from 4 bytes up."""
-    if size_bytes in ASYNC_COPIES:
-        steps = [f"{ASYNC_COPIES[size_bytes]}.shared.global.L2::128B [%0], [%1], {size_bytes}, outside;"]
-    else:  # written in C, each load would get a branch of its own and could not overlap the next
-        bits = 8 * size_bytes
-        steps = [
-            ".reg .b32 value; mov.b32 value, 0;",
-            f"@!outside ld.global.u{bits} value, [%1];",
-            f"st.shared.u{bits} [%0], value;",
-        ]
+    """Asynchronous, so of 4 bytes at least. Where not `inside`, nothing is read and zeros are written."""
     body = [
         'asm volatile("{ .reg .pred outside; setp.eq.b32 outside, %2, 0; "',
-        *(f'  "{step} "' for step in steps),
+        f'  "{ASYNC_COPIES[size_bytes]}.shared.global.L2::128B [%0], [%1], {size_bytes}, outside; "',
         '  "}" :: "r"(target), "l"(source), "r"((int)inside));',
     ]
     parameters = "unsigned target, unsigned long long source, bool inside"
     return tirx.Evaluate(device_call(f"copy_{size_bytes}_bytes", parameters, body, target, source, inside))
+
+
+def load_from_global(size_bytes: int, source: tirx.Expr, inside: tirx.Expr) -> tirx.Expr:
+    """Zero where not `inside`. Written in C, each load would get a branch and could not overlap the next."""
+    body = [
+        "unsigned value;",
+        'asm volatile("{ .reg .pred outside; setp.eq.b32 outside, %2, 0; mov.b32 %0, 0; "',
+        f'  "@!outside ld.global.u{8 * size_bytes} %0, [%1]; "',
+        '  "}" : "=r"(value) : "l"(source), "r"((int)inside));',
+        "return value;",
+    ]
+    parameters = "unsigned long long source, bool inside"
+    return device_call(f"load_{size_bytes}_bytes", parameters, body, source, inside, returns="uint32")
+
+
+def store_to_shared(size_bytes: int, target: tirx.Expr, value: tirx.Expr) -> tirx.Stmt:
+    body = [f'asm volatile("st.shared.u{8 * size_bytes} [%0], %1;" :: "r"(target), "r"(value));']
+    parameters = "unsigned target, unsigned value"
+    return tirx.Evaluate(device_call(f"store_{size_bytes}_bytes_shared", parameters, body, target, value))
 
 
 def _fence(name: str, *instructions: str) -> tirx.Stmt:

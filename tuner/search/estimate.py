@@ -24,7 +24,7 @@ L2_BYTES_PER_CLOCK = 60  # for each multiprocessor, when all read and many read 
 L2_USABLE_SHARE = 0.5
 MEMORY_USABLE_SHARE = 0.9
 LOAD_LATENCY_US = 0.35
-WAITED_LOADS_US = 1.5  # for a stage whose loads its threads wait for
+WAITED_LOADS_US = 1.0  # for a stage whose loads its threads wait for
 LAUNCH_US = 1.8
 DEPENDENT_LAUNCH_GAIN_US = 0.4
 CLUSTER_US = 0.25
@@ -89,9 +89,9 @@ def _of_one_kernel(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
     inbound_us = line_bytes / steps * (height + b_lines) * shape.load_cost / (INBOUND_BYTES_PER_CLOCK * clock)
     # A stage is asked for, arrives, is multiplied, and is released during the next one's products.
     stage_lap_us = LOAD_LATENCY_US + inbound_us + 1.5 * math_us
-    ring_us = steps * stage_lap_us / shape.stages
+    latency_us = waves * (steps * stage_lap_us / shape.stages) / together
     if shape.waits_for_loads:  # any kernel waits for its first stage, which counts as part of the launch
-        ring_us = (steps - 1) * WAITED_LOADS_US + steps * math_us
+        latency_us = waves * steps * (WAITED_LOADS_US + math_us) / together - WAITED_LOADS_US
     return Estimate(
         waves=waves,
         steps=steps,
@@ -106,7 +106,7 @@ def _of_one_kernel(gemm: Gemm, shape: Footprint, gpu: Gpu) -> Estimate:
         inbound_us=waves * steps * inbound_us,
         l2_us=(l2_bytes + 2 * partial_bytes) / (L2_BYTES_PER_CLOCK * gpu.multiprocessors * clock),
         memory_us=gpu.memory_us(_memory_bytes(gemm, shape, gpu)) / MEMORY_USABLE_SHARE,
-        latency_us=waves * ring_us / together,
+        latency_us=latency_us,
         epilogue_us=(
             exposed_epilogues * chunks * height * width * _output_cycles(gemm, shape)
             + sent_bytes / SENT_BYTES_PER_CLOCK

@@ -7,7 +7,7 @@ import math
 import statistics
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,8 +28,11 @@ POOL_VERSION = 1  # of a line whose kind is `pool`
 # Each family's earlier stopwatches that order its kernels as today's does. The third only began to clear the
 # L2 of what evict-first loads live on, and mma has no such loads.
 _LIKE_STOPWATCHES = {3: {("mma", 2)}}
+# Each family's earlier versions whose kernels are today's, unless they load through registers.
+_LIKE_GENERATORS = {("mma", 3): {2}}
 _SQLITE_MAGIC = b"SQLite format 3"
 _DECOMPRESSORS: dict[bytes, Any] = {b"\xfd7zXZ": lzma.decompress, b"\x1f\x8b": gzip.decompress}
+_Json = dict[str, Any]
 
 
 @dataclass
@@ -80,15 +83,15 @@ class _Reader:
         self.stored: dict[tuple[Gemm, Gpu], Pool] = {}
         self.outdated = 0
 
-    def add(self, row: dict[str, Any]) -> None:
+    def add(self, row: _Json) -> None:
         if row["kind"] == "trial":
             self._add_trial(row)
         elif row["kind"] == "pool":
             self._add_pool(row)
 
-    def _add_trial(self, row: dict[str, Any]) -> None:
+    def _add_trial(self, row: _Json) -> None:
         environment = row["environment"]
-        if not _is_comparable(row["schedule"]["rule"], environment):
+        if not is_comparable(row, [row["schedule"]], {row["schedule"]["rule"]: environment}):
             self.outdated += 1
             return
         # Only times within a pool are ever compared, so tools and stopwatches never mix.
@@ -102,10 +105,10 @@ class _Reader:
         elif row["outcome"] != "aborted":  # a final can overturn the first trial
             times_us.pop(schedule, None)
 
-    def _add_pool(self, row: dict[str, Any]) -> None:
+    def _add_pool(self, row: _Json) -> None:
         if row["version"] != POOL_VERSION:
             raise ValueError(f"its version is {row['version']}, and this release reads {POOL_VERSION}")
-        if not all(_is_comparable(rule, each) for rule, each in row["environments"].items()):
+        if not is_comparable(row, [each["schedule"] for each in row["entries"]], row["environments"]):
             self.outdated += 1
             return
         pool, entries = _empty_pool(row), {_schedule(each["schedule"]): each for each in row["entries"]}
@@ -119,19 +122,27 @@ class _Reader:
         self.stored[pool.gemm, pool.gpu] = pool
 
 
-def _is_comparable(rule: str, environment: dict[str, Any]) -> bool:
-    timed_by = environment["stopwatch"]
-    is_alike = timed_by == stopwatch.VERSION or (rule, timed_by) in _LIKE_STOPWATCHES.get(
-        stopwatch.VERSION, ()
-    )
-    return is_alike and rule in FAMILIES and environment["generator"] == FAMILIES[rule].version
+def is_comparable(row: _Json, schedules: Sequence[_Json], environments: Mapping[str, _Json]) -> bool:
+    """Whether today's rules and stopwatch would give these schedules of a row's workload the same order."""
+    for rule, environment in environments.items():
+        timed_by, made_by = environment["stopwatch"], environment["generator"]
+        like_stopwatches = {(rule, stopwatch.VERSION), *_LIKE_STOPWATCHES.get(stopwatch.VERSION, ())}
+        if rule not in FAMILIES or (rule, timed_by) not in like_stopwatches:
+            return False
+        if made_by != (family := FAMILIES[rule]).version:
+            pool, own = _empty_pool(row), (_schedule(each) for each in schedules if each["rule"] == rule)
+            if made_by not in _LIKE_GENERATORS.get((rule, family.version), ()) or any(
+                family.footprint(pool.gemm, each, pool.gpu).waits_for_loads for each in own
+            ):
+                return False
+    return True
 
 
-def _empty_pool(row: dict[str, Any]) -> Pool:
+def _empty_pool(row: _Json) -> Pool:
     return Pool(Gemm(**row["workload"]), Gpu(**row["gpu"]))
 
 
-def _schedule(data: dict[str, Any]) -> Schedule:
+def _schedule(data: _Json) -> Schedule:
     schedule = Schedule.from_json(data)
     return completed(schedule)
 

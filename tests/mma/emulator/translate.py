@@ -45,7 +45,7 @@ _STATEMENTS = {
     r"\.reg \.b32 (\w+)": r"unsigned \1",
     r"\.reg \.b16 (\w+)": r"ushort \1",
     r"setp\.eq\.b32 (\w+), (%\d), 0": r"\1 = \2 == 0",
-    r"mov\.b32 (\w+), 0": r"\1 = 0",
+    rf"mov\.b32 {_ONE}, 0": r"\1 = 0",
     rf"mov\.b32 \{{{_TWO}\}}, {_ONE}": r"\1 = \3, \2 = \3 >> 16",
     rf"mov\.b32 {_ONE}, \{{0, {_ONE}\}}": r"\1 = __uint_as_float(unsigned{\2} << 16)",
     rf"@(!\w+) ld\.global\.u(8|16|32) {_ONE}, \[(%\d)\]": r"if (\1) \3 = load_global(\4, \2 / 8)",
@@ -53,7 +53,7 @@ _STATEMENTS = {
     r"st\.global\.(?:u(8|16)|b(32)) \[(%\d)\], (%\d)": r"store_global(\3, \1\2 / 8, \4)",
     rf"st\.global\.v([24])\.b32 \[(%\d)\], {_VECTOR}": r"store_global(\2, 4 * \1, \3)",
     r"ld\.shared\.b32 (%\d), \[(%\d)\]": r"warp_load_shared(&\1, \2)",
-    r"st\.shared\.u(8|16) \[(%\d)\], (\w+)": r"store_shared(\2, \3, \1 / 8)",
+    r"st\.shared\.u(8|16) \[(%\d)\], (%\d)": r"store_shared(\2, \3, \1 / 8)",
     r"cp\.async\.c[ag]\.shared\.global\.L2::128B \[(%\d)\], \[(%\d)\], (\d+), (\w+)": (
         r"copy_async(\1, \2, \3, \4)"
     ),

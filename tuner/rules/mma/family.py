@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class MmaFamily:
     name = RULE
-    version = 2
+    version = 3
     decisions: type[RuleDecisions] = Decisions
     fuses_chains = False
     for_any_rows: Mapping[str, int] = {}  # every schedule takes them

@@ -45,8 +45,14 @@ class Geometry:
         return math.gcd(row_length, max(1, 8 * self.decisions.max_alignment // element_bits))
 
     @property
+    def is_held(self) -> tuple[bool, bool]:
+        """Whether A's accesses, and B's, are too narrow for `cp.async`, and so pass through registers."""
+        least_bits = 8 * min(ASYNC_COPIES)
+        return self.a_width * self.a_bits < least_bits, self.b_width * self.b_bits < least_bits
+
+    @property
     def waits_for_loads(self) -> bool:
-        return min(self.a_width * self.a_bits, self.b_width * self.b_bits) < 8 * min(ASYNC_COPIES)
+        return any(self.is_held)
 
     @property
     def is_dense(self) -> bool:

@@ -16,6 +16,7 @@ READ_REGISTERS = 2  # for each element of a prologue's tensors
 SMALL_INSTRUCTION_SHARE = 0.7  # of the large one's rate: a guess, which the model corrects
 # Elements of fragments on one multiprocessor, fitted to an H200's times of quantised weights and of float8.
 CHANGED_PER_CLOCK, WIDENED_PER_CLOCK = 12, 40
+HELD_COST = 0.4  # of an access through registers, against one of 16 bytes
 _WARP_BYTES = LANES * REGISTER_BYTES  # of one register
 
 
@@ -74,6 +75,13 @@ def _fragment_cycles(geometry: Geometry, gpu: Gpu) -> float:
     return changed / CHANGED_PER_CLOCK + widened / WIDENED_PER_CLOCK
 
 
+def _load_cost(geometry: Geometry) -> float:
+    """Against whole lines by the widest copies."""
+    a, b = geometry.is_held
+    accesses = geometry.a_copies * (HELD_COST if a else 1) + geometry.b_copies * (HELD_COST if b else 1)
+    return accesses * geometry.threads * WIDEST_ACCESS_BYTES / geometry.stage_bytes
+
+
 def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
     return Footprint(
         tile_m=geometry.tile_m,
@@ -85,10 +93,7 @@ def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
         registers=registers(geometry),
         step_cycles=step_cycles(geometry, gpu),
         group_m=geometry.decisions.group_m,
-        load_cost=(geometry.a_copies + geometry.b_copies)
-        * geometry.threads
-        * WIDEST_ACCESS_BYTES
-        / geometry.stage_bytes,
+        load_cost=_load_cost(geometry),
         waits_for_loads=geometry.waits_for_loads,
         split_k=geometry.slices,
         dependent_launch=bool(geometry.decisions.dependent_launch),

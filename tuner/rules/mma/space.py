@@ -19,7 +19,7 @@ LARGEST_TILE_AREA = 128 * 256  # its accumulators take half of a multiprocessor'
 WIDEST_SEED_WARP = 64  # a square tile of the same area reads less from shared memory than a wider one
 SEED_STAGES = 4
 SEED_GROUP_M = 8
-SEED_RESIDENTS = 4  # blocks on a multiprocessor, where only others can hide a block's loads
+SEED_RESIDENTS = (2, 3, 4)  # blocks on a multiprocessor, where only others can hide a block's loads
 SEED_SLICE_TILES = 2  # a shorter slice spends more on its partial sums than on its products
 
 
@@ -32,13 +32,14 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
     k_tiles = ceil_div(steps, min(DOMAINS["k_steps"]))
     fewest_blocks = gemm.batch * ceil_div(gemm.m * gemm.n, LARGEST_TILE_AREA)
     most_slices = 1 if gemm.sums_in_order else min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks)
+    waits = Geometry(gemm, Decisions()).waits_for_loads  # each turn then waits for memory, whatever the ring
     return {
         "warps_m": up_to(rows // MMA_M, DOMAINS["warps_m"]),
         "warps_n": up_to(columns // MMA_M, DOMAINS["warps_n"]),
         "warp_m": up_to(rows, DOMAINS["warp_m"]),
         "warp_n": up_to(columns, DOMAINS["warp_n"]),
         "k_steps": up_to(2 * steps - 1, DOMAINS["k_steps"]),
-        "stages": up_to(k_tiles + 1, (2, 3, 4, 5, 6, 8)),
+        "stages": up_to(k_tiles + 1, (2, 3) if waits else (2, 3, 4, 5, 6, 8)),
         "group_m": up_to(ceil_div(gemm.m, MMA_M), (1, 2, 4, 8, 16)),
         "split_k": up_to(most_slices, SPLITS),
         "max_alignment": (WIDEST_ACCESS_BYTES,),
@@ -76,7 +77,7 @@ def _splits(geometry: Geometry, choices: Knobs, gpu: Gpu) -> list[int]:
     """No split, and the largest that give each multiprocessor one block, or several."""
     blocks = geometry.gemm.batch * ceil_div(geometry.gemm.m, geometry.tile_m) * geometry.column_tiles
     most = geometry.k_tiles // SEED_SLICE_TILES
-    residents = (1, SEED_RESIDENTS) if geometry.waits_for_loads else (1,)
+    residents = (1, *SEED_RESIDENTS) if geometry.waits_for_loads else (1,)
     limits = (min(each * gpu.multiprocessors // blocks, most) for each in residents)
     fitting = ([split for split in choices["split_k"] if split <= limit] for limit in limits)
     return sorted({1, *(max(splits, default=1) for splits in fitting)})
@@ -84,7 +85,7 @@ def _splits(geometry: Geometry, choices: Knobs, gpu: Gpu) -> list[int]:
 
 def _completed(geometry: Geometry, choices: Knobs, gpu: Gpu) -> Decisions:
     fitting = gpu.architecture.block_shared_bytes // geometry.stage_bytes
-    stages = max(2, min(SEED_STAGES, fitting, geometry.slice_tiles + 1))
+    stages = 2 if geometry.waits_for_loads else max(2, min(SEED_STAGES, fitting, geometry.slice_tiles + 1))
     group_limit = min(SEED_GROUP_M, ceil_div(geometry.gemm.m, geometry.tile_m))
     group_m = max(group for group in choices["group_m"] if group <= group_limit)
     return geometry.decisions.but(

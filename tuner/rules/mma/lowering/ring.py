@@ -1,14 +1,14 @@
 """Turns the loop over K's tiles into a ring of asynchronous copies, with one barrier a tile."""
 
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.sym import Analyzer
-from tvm_ffi import structural_map
 
 from tuner.intrinsics import mma_calls
 from tuner.intrinsics.mma import Index
 from tuner.plan import ceil_div
 from tuner.rules.mma.geometry import REGISTER_SETS
 from tuner.rules.mma.lowering import tree
+from tuner.rules.mma.lowering.fetch import Fetch
 from tuner.rules.mma.lowering.fragments import Conversion
 from tuner.rules.mma.lowering.memory import Memory
 from tuner.rules.mma.lowering.parameters import DenseParameters
@@ -20,6 +20,9 @@ class Ring:
 
     A step's fragments are loaded during the step before it. The barrier therefore comes before a tile's
     last step: by then every warp has read all of the tile, and is about to read the next.
+
+    What passes through registers is loaded after one barrier and stored before the next, in the loop's next
+    turn. Within one turn, ptxas would save registers by waiting for a few loads at a time.
     """
 
     def __init__(
@@ -30,30 +33,27 @@ class Ring:
         conversion: Conversion,
         analyzer: Analyzer,
     ) -> None:
-        self._parameters = parameters
         self._conversion = conversion
-        self._loop = loop
         self._memory = memory
-        self._analyzer = analyzer
         self._tiles = int(loop.extent)
         self._stages = memory.stages
         self._loads = tree.loops_with(loop, Role.LOAD)
         (self._step_loop,) = tree.loops_with(loop, Role.K_STEPS)
         (self._multiply_loop,) = tree.loops_with(loop, Role.MULTIPLY)
-        self._slot = tirx.Var("slot", "int32")
-        self._copies = [
-            self._copy(copy) for fetch in tree.loops_with(loop, Role.FETCH) for copy in tree.iterations(fetch)
-        ]
+        self._fetch = Fetch(loop, memory, parameters, analyzer)
 
     def statements(self) -> list[tirx.Stmt]:
         """The last wait frees the ring's memory for the results."""
         return [*self._fill(), *self._steady_state(), mma_calls.await_copies(0)]
 
     def _fill(self) -> list[tirx.Stmt]:
-        tile = tirx.Var("early_tile", "int32")
-        fetch = self._fetch(self._copies, tile, tile * self._memory.stage_bytes)
+        fetch, tile = self._fetch, tirx.Var("early_tile", "int32")
+        slot = tile * self._memory.stage_bytes
+        body = [*fetch.copies(tile, slot), *fetch.loads(tile), *fetch.stores(slot), mma_calls.commit_copies()]
         return [
-            tree.rolled_loop(tile, self._stages - 1, [*fetch, mma_calls.commit_copies()]),
+            *fetch.declarations(),
+            tree.rolled_loop(tile, self._stages - 1, body),
+            *fetch.loads(self._stages - 1),
             *self._conversion.start(),
             mma_calls.await_copies(self._stages - 2),
             *self._load(0, slot=0),
@@ -65,15 +65,17 @@ class Ring:
         stage_bytes = self._memory.stage_bytes
         last_slot, last_step = (self._stages - 1) * stage_bytes, int(self._step_loop.extent) - 1
         tile = tirx.Var("tile", "int32")
-        body = []
+        copies, body = self._fetch.copies(tile + (self._stages - 1), writing.value), []
         for step in range(last_step):
-            first, end = (ceil_div(len(self._copies) * part, last_step) for part in (step, step + 1))
+            first, end = (ceil_div(len(copies) * part, last_step) for part in (step, step + 1))
             body += self._load(step + 1, reading.value)
-            body += self._fetch(self._copies[first:end], tile + (self._stages - 1), writing.value)
+            body += copies[first:end]
             body += self._multiply(tile, step)
         body += [
+            *self._fetch.stores(writing.value),
             mma_calls.commit_copies(),
             mma_calls.await_copies(self._stages - 2),
+            *self._fetch.loads(tile + self._stages),
             writing.assign(reading.value),
             reading.assign(tirx.Select(reading.value == last_slot, 0, reading.value + stage_bytes)),
             *self._load(0, reading.value),
@@ -90,33 +92,3 @@ class Ring:
     def _multiply(self, tile: tirx.Var, step: int) -> list[tirx.Stmt]:
         product = self._memory.place(self._multiply_loop, register_set=step % REGISTER_SETS)
         return [*self._conversion.before(tile, step), product]
-
-    def _fetch(self, copies: list[tirx.Stmt], tile: Index, slot: Index) -> list[tirx.Stmt]:
-        return [tree.substitute(copy, {self._loop.loop_var: tile, self._slot: slot}) for copy in copies]
-
-    def _copy(self, statement: tirx.Stmt) -> tirx.Stmt:
-        """One instruction for a loop of elements, which all lie on the same side of the matrix's edge."""
-        (elements,) = tree.loops_with(statement, Role.COPY)
-
-        def on_store(store: tirx.BufferStore) -> tirx.Stmt:
-            source, inside = store.value, self._loop.loop_var < self._tiles
-            while isinstance(source, ir.Call):  # padding: if_then_else(in the matrix, element, 0)
-                source, inside = source.args[1], tirx.And(inside, source.args[0])
-            size_bytes = int(elements.extent) * self._memory.tiles[store.buffer].bits // 8
-            target = self._memory.ring_address(store.buffer, list(store.indices), self._slot)
-            return mma_calls.copy_to_shared(size_bytes, target, self._global_address(source), inside)
-
-        first = structural_map(
-            statement, (tirx.For, lambda loop: tree.substitute(loop.body, {loop.loop_var: 0}))
-        )
-        return structural_map(first, (tirx.BufferStore, on_store))
-
-    def _global_address(self, element: ir.TensorLoad) -> tirx.Expr:
-        """A thread's copies share one pointer, to its first element of the first tile."""
-        matrix, tile, parameters = element.source, self._loop.loop_var, self._parameters
-        first, second = (tree.substitute(element, {tile: index}).indices for index in range(2))
-        stride = (int(self._analyzer.simplify(to - start)) for start, to in zip(first, second, strict=True))
-        (row, rows), (column, columns) = (tree.split_constant(self._analyzer.simplify(i)) for i in first)
-        moving_bytes = tree.wide(tile) * tree.wide(parameters.offset(matrix, *stride))
-        pointer = parameters.pointer(matrix, row, column)
-        return mma_calls.global_address(pointer, moving_bytes, parameters.offset(matrix, rows, columns))
