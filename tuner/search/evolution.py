@@ -2,12 +2,13 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from random import Random
 
 import numpy as np
 
 from tuner.plan import Schedule
+from tuner.search.doubt import Doubt, Guess
 from tuner.search.features import Features, features_of
 from tuner.search.model import CostModel, Sample, choices_in
 from tuner.search.objective import SCORE_PER_LOG_TIME
@@ -24,10 +25,16 @@ CROSSOVER_ODDS = 0.25
 REPEATED_TILE_PENALTY = 0.015 * SCORE_PER_LOG_TIME
 EXPLORED_SHARE = 0.25  # of the population, from the top, that random picks come from
 MOST_OF_A_TILE, PARENTS_OF_A_TILE = 12, 2  # in the population, which a few tiles would otherwise fill
-# Where successive picks come from: the model's ranking, the neighbours of the fastest so far, the best
-# untried tile by the model or by the estimate alone, values that the model has never seen, or chance.
-_MOSTLY = ("ranking", "neighbours", "new tile", "ranking", "neighbours", "estimate")
-_SOURCES = (*_MOSTLY, "neighbours", "unseen", *_MOSTLY, "ranking", "chance")
+CLIMBED_TILES = 3  # the leading ones, whose other decisions breeding would take many rounds to settle
+KEPT_SEEDS = 300  # the best, which stay candidates when variants of a few crowd them out of the population
+OPENING = 32  # trials, before which the workload's own trees know too little to pick
+# Where successive picks come from: the largest expected gain, the model's ranking, the neighbours of the
+# fastest so far, the best untried tile by the model or by the estimate alone, values that the model has
+# never seen, or chance.
+_SOURCES = (
+    *("gain", "neighbours", "new tile", "gain", "neighbours", "estimate", "gain", "unseen"),
+    *("gain", "neighbours", "new tile", "gain", "ranking", "estimate", "gain", "chance"),
+)
 
 
 class Evolution:
@@ -36,7 +43,9 @@ class Evolution:
     ) -> None:
         self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
-        self._taken: set[Schedule] = set()
+        self._taken: dict[Schedule, None] = {}  # in order
+        self._times_us: dict[Schedule, float] = {}  # with their handicaps
+        self._doubt = Doubt(self._guesses_for)
         self._tile_tries: Counter[tuple[object, ...]] = Counter()
         self._fastest: list[Schedule] = []
         self._scores: dict[Schedule, float] = {}
@@ -46,13 +55,16 @@ class Evolution:
         whole = space.whole(seeds)
         self._seeds, self._is_whole = [*seeds, *whole], bool(whole)
         self._admit(self._seeds)
+        self._kept_seeds = self._ranked()[:KEPT_SEEDS]
+        if not whole:
+            self._climb(self._varied(self._kept_seeds, 1)[:CLIMBED_TILES])
 
     def is_open(self, schedule: Schedule) -> bool:
         return schedule not in self._taken and self._space.is_legal(schedule)
 
     def take(self, schedule: Schedule) -> None:
         """Never proposes it again."""
-        self._taken.add(schedule)
+        self._taken[schedule] = None
         self._seen |= choices_in([schedule])
         self._tile_tries[self._features_of(schedule).tile] += 1
 
@@ -68,7 +80,8 @@ class Evolution:
     def learn(self, times_us: Mapping[Schedule, float]) -> None:
         """`times_us` holds every measurement of the workload so far. The seeds get another chance."""
         self._model.refit([Sample(self._features_of(schedule), time) for schedule, time in times_us.items()])
-        self._fastest = list(handicapped(self._space, times_us))[:MEASURED_PARENTS]
+        self._times_us = handicapped(self._space, times_us)
+        self._fastest = list(self._times_us)[:MEASURED_PARENTS]
         population, self._scores = list(self._scores), {}
         self._admit([*population, *self._fastest, *self._seeds])
 
@@ -105,6 +118,10 @@ class Evolution:
             fresh = [each for each in itertools.chain(ranking, *neighbourhoods) if self._is_novel(each)]
             if fresh:
                 return max(fresh, key=self._scores.__getitem__)
+        if self._taken and (source == "gain" or len(self._taken) < OPENING):
+            offered = dict.fromkeys(itertools.chain(ranking, *neighbourhoods, self._kept_seeds))
+            fresh = [each for each in offered if each not in self._taken]
+            return fresh[self._doubt.expected_gains(fresh, list(self._taken), self._times_us).argmax()]
         if source in ("unseen", "chance"):
             return self._random.choice(ranking[: 1 + int(EXPLORED_SHARE * len(ranking))])
         if source == "neighbours":
@@ -116,6 +133,11 @@ class Evolution:
             if fresh:
                 return min(fresh, key=self._estimate_us) if source == "estimate" else fresh[0]
         return max(ranking, key=self._discounted_score)
+
+    def _guesses_for(self, schedules: Sequence[Schedule]) -> list[Guess]:
+        scores = self._model.scores_before_refits(list(map(self._features_of, schedules)))
+        predicted = np.log([handicap(self._space, each) for each in schedules]) - scores / SCORE_PER_LOG_TIME
+        return list(map(Guess, predicted, np.log(list(map(self._estimate_us, schedules)))))
 
     def _estimate_us(self, schedule: Schedule) -> float:
         return self._features[schedule].estimate_us * handicap(self._space, schedule)
@@ -140,6 +162,18 @@ class Evolution:
 
     def _ranked(self) -> list[Schedule]:
         return sorted(self._scores, key=self._scores.__getitem__, reverse=True)
+
+    def _climb(self, climbers: list[Schedule]) -> None:
+        """Admits each one's way up the model's scores within its tile, one decision at a time."""
+        while climbers:
+            steps = [[each, *self._neighbours_in_tile(each)] for each in climbers]
+            self._admit(itertools.chain(*steps))
+            highest = (max(each, key=self._scores.__getitem__) for each in steps)
+            climbers = [each for each in highest if each not in climbers]
+
+    def _neighbours_in_tile(self, schedule: Schedule) -> list[Schedule]:
+        tile = self._features[schedule].tile
+        return [each for each in self._space.neighbours(schedule) if self._features_of(each).tile == tile]
 
     def _breed(self) -> None:
         best = self._varied(self._ranked(), PARENTS_OF_A_TILE)[:PARENTS]

@@ -77,16 +77,19 @@ class CostModel:
         self._own_trees = self._fitted([samples], OWN_TREES, depth=3)
 
     def scores(self, features: Sequence[Features]) -> np.ndarray:
-        """Higher is faster. A search scores the same schedules again after every refit."""
+        """Higher is faster."""
+        scores = self.scores_before_refits(features)
+        if self._own_trees is None:
+            return scores
+        return _corrected(scores, self._own_trees, np.array([self._settled[each][0] for each in features]))
+
+    def scores_before_refits(self, features: Sequence[Features]) -> np.ndarray:
+        """They are kept, since a search scores the same schedules again after every refit."""
         if new := [each for each in features if each not in self._settled]:
             matrix = _matrix(new)
             rows = zip(matrix, self._settled_scores(new, matrix), strict=True)
             self._settled.update(zip(new, rows, strict=True))
-        known = [self._settled[each] for each in features]
-        scores = np.array([score for _, score in known])
-        if self._own_trees is None:
-            return scores
-        return _corrected(scores, self._own_trees, np.array([row for row, _ in known]))
+        return np.array([self._settled[each][1] for each in features])
 
     def next_trees(
         self, groups: Sequence[Sequence[Sample]], trees: int, settings: Mapping[str, object]

@@ -21,6 +21,7 @@ _ADJACENT_ODDS = 0.7
 _ENOUGH_SEEDS = 24  # of a family, under a constraint
 _COMPLETED_SEEDS = 4
 MOST_ENUMERATED = 3_000  # combinations, legal or not, which take under a second to rank
+_STAGE_DEPTHS = ("tile_k", "k_steps")
 _ROOMY_SIZE = 256  # from this M and N on, every tile is among the choices
 
 
@@ -42,6 +43,7 @@ class Space:
         }
         self._neighbours: dict[Schedule, list[Schedule]] = {}
         self._footprints: dict[Schedule, Footprint] = {}
+        self._legal: dict[Schedule, bool] = {}
 
     def random(self, seed: int) -> Random:
         """Each workload has its own, so that its search does not depend on the order of a list."""
@@ -60,7 +62,9 @@ class Space:
         return schedule.rule in self.families and self.constraint.holds_for(schedule)
 
     def is_legal(self, schedule: Schedule) -> bool:
-        return self.keeps(schedule) and not any(self._violations(schedule))
+        if schedule not in self._legal:
+            self._legal[schedule] = self.keeps(schedule) and not any(self._violations(schedule))
+        return self._legal[schedule]
 
     def seeds(self) -> Iterator[Schedule]:
         for family in self.families.values():
@@ -132,6 +136,16 @@ class Space:
                 changed = (self._repaired(schedule.but(**{name: value})) for value in values)
                 if (neighbour := next(filter(None, changed), schedule)) != schedule:
                     yield neighbour
+                    if name in _STAGE_DEPTHS:
+                        yield from self._with_the_same_ring(neighbour, schedule, name)
+
+    def _with_the_same_ring(self, neighbour: Schedule, schedule: Schedule, depth: str) -> Iterator[Schedule]:
+        """Shallower stages keep as much in flight only if there are more of them."""
+        before, after = schedule.as_dict(), neighbour.as_dict()
+        most = before["stages"] * before[depth] // after[depth]
+        stages = max((n for n in self._knobs[schedule.rule].get("stages", ()) if n <= most), default=0)
+        if stages > before["stages"] and (longer := self._repaired(neighbour.but(stages=stages))):
+            yield from {longer} - {neighbour}
 
     def mutate(self, schedule: Schedule, random: Random) -> Schedule | None:
         knobs, decisions = self._knobs[schedule.rule], schedule.as_dict()
