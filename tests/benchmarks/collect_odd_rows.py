@@ -17,7 +17,7 @@ from tuner.search.evolution import Evolution
 from tuner.search.model import CostModel
 from tuner.search.space import Space
 
-WORKLOADS, AHEAD = 48, 3
+WORKLOADS, AHEAD = 40, 3
 FAVOURED = {"mma": 28, "wgmma": 8}  # by the estimate, which has not learnt an earlier kernel's habits
 RANDOM_SHARE = 0.25  # of those numbers, on top
 KINDS = (

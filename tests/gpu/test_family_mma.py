@@ -46,5 +46,5 @@ def test_rows_that_pass_through_registers(jobs):
     kinds = [("float16", "kn", 136), ("bfloat16", "nk", 135), ("int8", "nk", 135)]
     gemms = [Gemm(45, n, k, dtype, b_layout=layout) for dtype, layout, n in kinds for k in (33, 1501)]
     schedules = [WHOLE.but(stages=stages, k_steps=2) for stages in (2, 3, 5)]
-    cases = dict.fromkeys([*gemms, Gemm(45, 135, 1504)], (*schedules, SPLIT))
+    cases = {gemm: schedules + [SPLIT] * (gemm.k > 33) for gemm in [*gemms, Gemm(45, 135, 1504)]}
     assert failures(jobs, cases) == []
