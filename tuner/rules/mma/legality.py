@@ -7,12 +7,11 @@ from tuner.intrinsics.mma import mmas_for
 from tuner.plan import Schedule, ceil_div
 from tuner.rules.mma.decisions import NAMES, RULE, Decisions
 from tuner.rules.mma.geometry import Geometry
-from tuner.rules.mma.resources import registers
+from tuner.rules.mma.resources import MAX_REGISTERS, registers
 from tuner.workload import FLOAT8, Gemm
 
 INT32_MAX = 2**31 - 1
 MAX_THREADS = 256  # with more, ptxas spills in order to fit a second block
-MAX_REGISTERS = 255
 MAX_COPIES = 64  # of one thread for one stage. They are unrolled, so more take over a second to compile.
 
 # Tiles are powers of two, so that a padded size still fits 31 bits.

@@ -9,6 +9,7 @@ from tuner.workload import FLOAT8, byte_width
 
 TENSOR_CORES = 4  # of a multiprocessor; a warp uses one
 MMA_SHARE_OF_WGMMA = 0.62  # of the tensor cores' rate, on cards where only wgmma reaches all of it
+MAX_REGISTERS = 255
 OTHER_REGISTERS = 30  # addresses and counters; with fewer, schedules that ptxas spills come out as legal
 PITCHED_COPY_REGISTERS = 2
 TEMPORARY_REGISTERS = 24
@@ -16,7 +17,8 @@ READ_REGISTERS = 2  # for each element of a prologue's tensors
 SMALL_INSTRUCTION_SHARE = 0.7  # of the large one's rate: a guess, which the model corrects
 # Elements of fragments on one multiprocessor, fitted to an H200's times of quantised weights and of float8.
 CHANGED_PER_CLOCK, WIDENED_PER_CLOCK = 12, 40
-HELD_COST = 0.4  # of an access through registers, against one of 16 bytes
+HELD_COST = 0.5  # of an access through registers, against one of 16 bytes, fitted to an H200's times
+HELD_SPARE_REGISTERS = 0.4  # that ptxas adds for each such access, where it has them
 _WARP_BYTES = LANES * REGISTER_BYTES  # of one register
 
 
@@ -75,14 +77,19 @@ def _fragment_cycles(geometry: Geometry, gpu: Gpu) -> float:
     return changed / CHANGED_PER_CLOCK + widened / WIDENED_PER_CLOCK
 
 
+def _held_accesses(geometry: Geometry) -> int:
+    a, b = geometry.is_held
+    return a * geometry.a_copies + b * geometry.b_copies
+
+
 def _load_cost(geometry: Geometry) -> float:
     """Against whole lines by the widest copies."""
-    a, b = geometry.is_held
-    accesses = geometry.a_copies * (HELD_COST if a else 1) + geometry.b_copies * (HELD_COST if b else 1)
+    accesses = geometry.a_copies + geometry.b_copies - (1 - HELD_COST) * _held_accesses(geometry)
     return accesses * geometry.threads * WIDEST_ACCESS_BYTES / geometry.stage_bytes
 
 
 def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
+    spare_registers = int(HELD_SPARE_REGISTERS * _held_accesses(geometry))
     return Footprint(
         tile_m=geometry.tile_m,
         tile_n=geometry.tile_n,
@@ -90,7 +97,7 @@ def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
         stages=geometry.decisions.stages,
         threads=geometry.threads,
         shared_bytes=geometry.shared_bytes,
-        registers=registers(geometry),
+        registers=min(registers(geometry) + spare_registers, MAX_REGISTERS),
         step_cycles=step_cycles(geometry, gpu),
         group_m=geometry.decisions.group_m,
         load_cost=_load_cost(geometry),
