@@ -7,12 +7,14 @@ from random import Random
 
 import pytest
 
+from tests.benchmarks import collect_odd_rows
 from tests.benchmarks.build_pools import build, held_out_workloads
 from tests.benchmarks.bulk_timing import Log, Shelf, kernel_class, random_schedules, rounded, time_in_turn
 from tests.benchmarks.collect_trials import WORKLOADS, collect
 from tests.benchmarks.search_pools import FINALISTS, save, search, search_all
 from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
+from tests.support.schedules import mma
 from tuner.api.model import evaluate
 from tuner.compiler.build import source_of
 from tuner.database import Failure, Outcome
@@ -61,6 +63,25 @@ def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
         assert pool.times_us == {each: rounded(made_up_us(pool.gemm, each)) for each in pool.times_us}
     assert len(built) <= 36
     assert max(Counter(each for each in built if each.rule == "wgmma").values()) == 1
+
+
+def test_odd_rows_give_trials_of_both_families_on_no_pair_that_is_held_out(tmp_path):
+    gemms, path = collect_odd_rows.odd_workloads(collect_odd_rows.WORKLOADS, 0), tmp_path / "odd.jsonl"
+    assert all(gemm.k % 2 and not is_held_out(gemm) for gemm in gemms)
+    assert collect_odd_rows.collect(gemms[:1], Log(path, MACHINE, "trial"), FakeJobs(), Budget(None)) == 0
+    (pool,) = read_pools([path]).searched
+    assert Counter(each.rule for each in pool.times_us) == {"mma": 35, "wgmma": 10}
+
+
+@pytest.mark.parametrize(
+    ("k", "driver", "stands"), [(320, "13.0", True), (321, "13.0", False), (320, "14.0", False)]
+)
+def test_a_pool_outlasts_a_version_of_a_family_that_left_its_kernels_alone(tmp_path, k, driver, stands):
+    gemm, path = Gemm(16, 1088, k), tmp_path / "pools.jsonl"
+    log = Log(path, MACHINE, "pool_trial")
+    log.environments["mma"]["generator"] = 2
+    log.add_pool(gemm, [{"schedule": mma().to_json(), "time_us": 5.0}])
+    assert (Log(path, replace(MACHINE, driver=driver), "pool_trial").pool_of(gemm) is not None) == stands
 
 
 def test_collecting_stops_with_its_budget_and_goes_on_past_a_torn_line(tmp_path):

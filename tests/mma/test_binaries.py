@@ -1,5 +1,6 @@
 """Real cubins, compiled without a GPU."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -45,6 +46,14 @@ def test_the_main_loop_is_wide_and_has_one_barrier():
     assert re.findall(r"copy_(\d+)_bytes", main_loop) == ["16"] * 12
     assert re.findall(r"await_copies_\d", main_loop) == ["await_copies_1"]
     assert "*(half4*)(c_ptr" in results
+
+
+def test_narrow_loads_are_stored_only_in_the_next_turn_of_the_main_loop():
+    cuda = source_of(Gemm(30, 215, 521), Decisions(warp_m=16, k_steps=2, stages=2)).cuda
+    main_loop = cuda[cuda.index("for (int tile = 0") : cuda.rindex("await_copies_0();")]
+    calls = re.findall(r"(load|store)_2_bytes|(await)_copies", main_loop)
+    runs = [(name, len(list(run))) for name, run in itertools.groupby(map("".join, calls))]
+    assert runs == [("store", 24), ("await", 1), ("load", 24)]
 
 
 @pytest.mark.parametrize("split_k", [1, 4, 40])

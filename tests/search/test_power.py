@@ -36,6 +36,16 @@ def test_a_larger_tile_leads_despite_a_small_lag(db, gemm, lag, leader):
         assert lead_of(ledger).schedule == chosen[0] == brief_finalists(ledger)[0] == leader
 
 
+@pytest.mark.parametrize(("gemm", "count"), [(LIMITED, 1), (UNLIMITED, 2)])
+def test_a_brief_final_has_no_runner_up_at_the_power_limit(db, gemm, count):
+    ranked = [LARGE.but(group_m=group) for group in (2, 4, 8)]
+    with Database(db, create=True) as database:
+        ledger = ledger_of(database, gemm)
+        for place, schedule in enumerate(ranked):
+            ledger.add(schedule, 100.0 + place / 10)
+        assert brief_finalists(ledger) == ranked[:count]
+
+
 def test_a_third_of_a_long_search_is_left_for_the_final(db):
     with Database(db, create=True) as database:
         limited, unlimited = (ledger_of(database, gemm) for gemm in (LIMITED, UNLIMITED))

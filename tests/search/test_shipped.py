@@ -159,6 +159,17 @@ def test_only_comparable_trials_share_a_pool(tmp_path, rows):
     assert ([len(pool.times_us) for pool in pools.searched], pools.outdated) == ([1, 1, 1], 3)
 
 
+@pytest.mark.parametrize(("k", "generator", "outdated"), [(520, 2, 0), (521, 2, 1), (521, 3, 0), (520, 1, 1)])
+def test_the_last_mma_counts_unless_it_loaded_through_registers(tmp_path, rows, k, generator, outdated):
+    row = next(row for row in rows if row["schedule"]["rule"] == "mma")
+    row = row | {
+        "workload": {"m": 64, "n": 64, "k": k},
+        "environment": row["environment"] | {"generator": generator},
+    }
+    pools = read_pools([written(tmp_path / "trials", [row])])
+    assert (len(pools.searched), pools.outdated) == (1 - outdated, outdated)
+
+
 def test_a_database_reads_as_its_export_does(tmp_path):
     tune(tmp_path / "records.db", [Gemm(16, 64, 256)], FakeJobs(), trials=6)
     with Database(tmp_path / "records.db") as database:

@@ -9,6 +9,7 @@ import pytest
 from tests.gpu.test_cases_search import BadFirst
 from tests.gpu.test_gate import PlantingJobs
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, tune
+from tests.support.schedules import wgmma
 from tuner.database import Database
 from tuner.hardware import A100, H100
 from tuner.rules.families import FAMILIES
@@ -80,6 +81,23 @@ def test_a_tile_that_the_model_loves_does_not_shut_the_others_out():
         ranking = [features_of(GEMM, each, H100).tile for each in evolution.ranking()]
     assert ranking[0] == loved and ranking.count(loved) <= MOST_OF_A_TILE
     assert len({features_of(GEMM, each, H100).tile for each in evolution.propose(16)}) > 4
+
+
+@pytest.mark.parametrize("gemm", [GEMM, Gemm(24, 5000, 3000), Gemm(3000, 2000, 1000, "int8", b_layout="nk")])
+def test_no_neighbour_in_its_tile_outscores_the_best_that_a_search_starts_from(gemm):
+    space, model = (
+        Space(gemm, H100, list(FAMILIES.values())),
+        CostModel([], 0, shipped.prior_for_searching(H100)),
+    )
+    (pick,) = Evolution(space, model, Random(0)).propose(1)
+    own, *others = (features_of(gemm, each, H100) for each in (pick, *space.neighbours(pick)))
+    scores = model.scores([own, *(each for each in others if each.tile == own.tile)])
+    assert len(scores) > 5 and scores.argmax() == 0
+
+
+def test_halving_a_stage_can_double_the_ring_in_one_move():
+    deep = wgmma(64, 64, 128, 4)
+    assert {deep.but(tile_k=64), deep.but(tile_k=64, stages=8)} <= set(SPACE.neighbours(deep))
 
 
 def test_a_search_starts_with_the_winner_of_a_near_shape_but_not_of_a_far_one(tmp_path):

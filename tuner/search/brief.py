@@ -45,7 +45,7 @@ class Scout:
 
         def explorer() -> Explorer:
             random = ledger.space.random(self._seed)
-            evolution = Evolution(ledger.space, model, random, tries_every_family=False)
+            evolution = Evolution(ledger.space, model, random, is_brief=True)
             return Explorer(ledger, self._jobs, trials, evolution, earlier, nearby)
 
         return self._thread.submit(explorer)

@@ -38,9 +38,8 @@ _SOURCES = (
 
 
 class Evolution:
-    def __init__(
-        self, space: Space, model: CostModel, random: Random, tries_every_family: bool = True
-    ) -> None:
+    def __init__(self, space: Space, model: CostModel, random: Random, is_brief: bool = False) -> None:
+        """A brief search climbs in one tile alone, and owes no family a trial."""
         self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
         self._taken: dict[Schedule, None] = {}  # in order
@@ -50,14 +49,14 @@ class Evolution:
         self._fastest: list[Schedule] = []
         self._scores: dict[Schedule, float] = {}
         self._sources = itertools.cycle(_SOURCES)
-        self._seen, self._tries_every_family = set(model.seen), tries_every_family
+        self._seen, self._is_brief = set(model.seen), is_brief
         seeds = list(space.seeds())
         whole = space.whole(seeds)
         self._seeds, self._is_whole = [*seeds, *whole], bool(whole)
         self._admit(self._seeds)
         self._kept_seeds = self._ranked()[:KEPT_SEEDS]
         if not whole:
-            self._climb(self._varied(self._kept_seeds, 1)[:CLIMBED_TILES])
+            self._climb(self._varied(self._kept_seeds, 1)[: 1 if is_brief else CLIMBED_TILES])
 
     def is_open(self, schedule: Schedule) -> bool:
         return schedule not in self._taken and self._space.is_legal(schedule)
@@ -100,7 +99,7 @@ class Evolution:
         """Up to `count` new schedules; none once the space is used up."""
         # The best of an untried family comes first, so that a wrong estimate cannot shut a family out.
         tried_rules = {schedule.rule for schedule in self._taken}
-        ranked = self._ranked() if self._tries_every_family else []
+        ranked = [] if self._is_brief else self._ranked()
         untried = {each.rule: each for each in reversed(ranked) if each.rule not in tried_rules}
         picks = sorted(untried.values(), key=self._scores.__getitem__, reverse=True)[:count]
         for schedule in picks:

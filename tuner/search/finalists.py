@@ -32,9 +32,10 @@ def finalists(ledger: Ledger, jobs: Jobs, built: Mapping[Schedule, Kernel], budg
 
 
 def brief_finalists(ledger: Ledger) -> list[Schedule]:
+    """At the power limit, so short a race swings by more than a runner-up lags, so none enters."""
     times = ledger.ranked_us()
     family_leaders = {each.rule: each for each in reversed(times)}
-    close = within(times, POWER_LIMITED_MARGIN)
+    close = [] if ledger.space.is_power_limited else within(times, POWER_LIMITED_MARGIN)
     return list(dict.fromkeys([*close[:BRIEF_FINALISTS], *family_leaders.values()]))
 
 

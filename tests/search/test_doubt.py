@@ -1,0 +1,50 @@
+"""Which timing may gain most, for made-up predictions."""
+
+import math
+
+import numpy as np
+
+from tests.support.schedules import mma, wgmma
+from tuner.search.doubt import MOST_TIMED, Doubt, Guess
+
+FIRST = wgmma(128, 128, 64, 4)
+TWIN, SPLIT = FIRST.but(evict_c=1), FIRST.but(tile_n=64, split_k=4)
+
+
+def gains(candidates, times_us, pending=(), predicted_us=None):
+    def guesses_for(schedules):
+        return [Guess(*[math.log((predicted_us or {}).get(each, 10.0))] * 2) for each in schedules]
+
+    return Doubt(guesses_for).expected_gains(candidates, [*times_us, *pending], times_us)
+
+
+def test_of_equal_predictions_the_least_alike_may_gain_most():
+    twin, split, other_family = gains([TWIN, SPLIT, mma()], {FIRST: 10.0})
+    assert 0 < twin < split < other_family
+
+
+def test_a_far_slower_prediction_outweighs_being_unlike():
+    twin, split = gains([TWIN, SPLIT], {FIRST: 10.0}, predicted_us={SPLIT: 20.0})
+    assert twin > 100 * split
+
+
+def test_a_timing_tells_of_its_like_whatever_the_unit():
+    candidates = [TWIN, SPLIT.but(evict_c=1)]
+    near_first, near_split = gains(candidates, {FIRST: 10.0, SPLIT: 9.0})
+    assert near_split > 10 * near_first
+    np.testing.assert_allclose(
+        gains(candidates, {FIRST: 1e4, SPLIT: 9e3}), [near_first, near_split], rtol=1e-4
+    )
+
+
+def test_a_trial_under_way_holds_its_like_back():
+    candidates = [SPLIT.but(evict_c=1), FIRST.but(tile_m=64, cluster_k=2)]
+    like, unlike = gains(candidates, {}, pending=[FIRST, SPLIT])
+    assert unlike > 3 * like
+
+
+def test_many_trials_with_a_cliff_among_them_leave_every_gain_a_number():
+    tried = [FIRST.but(tile_n=8 * n, stages=stages) for n in range(1, 33) for stages in range(2, 7)]
+    times_us = dict.fromkeys(tried, 10.0) | {tried[7]: 1e5}
+    assert len(tried) > MOST_TIMED
+    assert all(0 < each < 1 for each in gains([TWIN, SPLIT], times_us))
