@@ -7,6 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 
+@functools.lru_cache(maxsize=4096)
+def _pair(name: str, value: int) -> tuple[str, int]:
+    """Schedules share them, which spares a search most of its objects, and their garbage collection."""
+    return name, int(value)
+
+
 @dataclass(frozen=True, order=True)
 class Schedule:
     rule: str
@@ -14,7 +20,7 @@ class Schedule:
 
     @staticmethod
     def of(rule: str, decisions: Mapping[str, int]) -> "Schedule":
-        return Schedule(rule, tuple([(name, int(decisions[name])) for name in sorted(decisions)]))
+        return Schedule(rule, tuple(map(_pair, names := sorted(decisions), map(decisions.get, names))))
 
     def as_dict(self) -> dict[str, int]:
         return dict(self.decisions)

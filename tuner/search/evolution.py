@@ -165,14 +165,10 @@ class Evolution:
     def _climb(self, climbers: list[Schedule]) -> None:
         """Admits each one's way up the model's scores within its tile, one decision at a time."""
         while climbers:
-            steps = [[each, *self._neighbours_in_tile(each)] for each in climbers]
+            steps = [[each, *self._space.neighbours_in_tile(each)] for each in climbers]
             self._admit(itertools.chain(*steps))
             highest = (max(each, key=self._scores.__getitem__) for each in steps)
             climbers = [each for each in highest if each not in climbers]
-
-    def _neighbours_in_tile(self, schedule: Schedule) -> list[Schedule]:
-        tile = self._features[schedule].tile
-        return [each for each in self._space.neighbours(schedule) if self._features_of(each).tile == tile]
 
     def _breed(self) -> None:
         best = self._varied(self._ranked(), PARENTS_OF_A_TILE)[:PARENTS]

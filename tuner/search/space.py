@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
@@ -22,6 +22,17 @@ _ENOUGH_SEEDS = 24  # of a family, under a constraint
 _COMPLETED_SEEDS = 4
 MOST_ENUMERATED = 3_000  # combinations, legal or not, which take under a second to rank
 _STAGE_DEPTHS = ("tile_k", "k_steps")
+_DIVIDING = (
+    "tile_m",
+    "tile_n",
+    "warps_m",
+    "warps_n",
+    "warp_m",
+    "warp_n",
+    "split_k",
+    "cluster_k",
+    "ping_pong",
+)
 _ROOMY_SIZE = 256  # from this M and N on, every tile is among the choices
 
 
@@ -130,9 +141,14 @@ class Space:
             self._neighbours[schedule] = list(self._changed_in_one_decision(schedule))
         return self._neighbours[schedule]
 
-    def _changed_in_one_decision(self, schedule: Schedule) -> Iterator[Schedule]:
+    def neighbours_in_tile(self, schedule: Schedule) -> Iterator[Schedule]:
+        """Those that divide the work as it does."""
+        return self._changed_in_one_decision(schedule, kept=_DIVIDING)
+
+    def _changed_in_one_decision(self, schedule: Schedule, kept: Collection[str] = ()) -> Iterator[Schedule]:
+        decisions = schedule.as_dict()
         for name, choices in self._knobs[schedule.rule].items():
-            for values in _either_side(choices, schedule.as_dict()[name]):
+            for values in () if name in kept else _either_side(choices, decisions[name]):
                 changed = (self._repaired(schedule.but(**{name: value})) for value in values)
                 if (neighbour := next(filter(None, changed), schedule)) != schedule:
                     yield neighbour
