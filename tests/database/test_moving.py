@@ -155,7 +155,8 @@ def test_compression_is_told_from_the_content_also_on_standard_input(a, b, db_co
     assert out.splitlines()[0] == "-: took 2 of 4 trials, 0 of 0 records, 0 of 0 comparisons"
 
 
-NO_EXPORTS = ("-collected-trials.jsonl.xz", "-ranked-trials.jsonl.xz", "-pools.jsonl.xz")  # from benchmarks
+FROM_BENCHMARKS = ("collected-trials", "odd-rows-trials", "ranked-trials", "pools")
+NO_EXPORTS = tuple(f"-{name}.jsonl.xz" for name in FROM_BENCHMARKS)
 EXPORTS = [path for path in sorted(ROOT.glob("logs/*.jsonl.xz")) if not path.name.endswith(NO_EXPORTS)]
 
 

@@ -43,8 +43,14 @@ def test_a_trial_under_way_holds_its_like_back():
     assert unlike > 3 * like
 
 
-def test_many_trials_with_a_cliff_among_them_leave_every_gain_a_number():
+def test_a_cliff_says_no_more_of_other_schedules_for_being_higher():
+    level = {FIRST.but(stages=stages): 10.0 for stages in (2, 3, 4)}
+    low, high = (gains([TWIN, SPLIT.but(evict_c=1)], level | {SPLIT: time_us}) for time_us in (13.0, 1e5))
+    np.testing.assert_allclose(low, high)
+
+
+def test_more_trials_than_it_weighs_leave_every_gain_a_number():
     tried = [FIRST.but(tile_n=8 * n, stages=stages) for n in range(1, 33) for stages in range(2, 7)]
-    times_us = dict.fromkeys(tried, 10.0) | {tried[7]: 1e5}
+    times_us = dict.fromkeys(tried, 10.0)
     assert len(tried) > MOST_TIMED
     assert all(0 < each < 1 for each in gains([TWIN, SPLIT], times_us))

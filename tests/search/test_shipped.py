@@ -170,6 +170,14 @@ def test_the_last_mma_counts_unless_it_loaded_through_registers(tmp_path, rows, 
     assert (len(pools.searched), pools.outdated) == (1 - outdated, outdated)
 
 
+@pytest.mark.parametrize(("chain", "outdated"), [(136, 0), (135, 1)])
+def test_the_last_mma_counts_only_if_no_link_loaded_through_registers(tmp_path, rows, chain, outdated):
+    row = next(row for row in rows if row["schedule"]["rule"] == "mma")
+    row = row | {"environment": row["environment"] | {"generator": 2}}
+    row["workload"] = {"m": 64, "n": 128, "k": 256, "chain": chain}
+    assert read_pools([written(tmp_path / "trials", [row])]).outdated == outdated
+
+
 def test_a_database_reads_as_its_export_does(tmp_path):
     tune(tmp_path / "records.db", [Gemm(16, 64, 256)], FakeJobs(), trials=6)
     with Database(tmp_path / "records.db") as database:

@@ -9,18 +9,21 @@ import pytest
 from tests.gpu.test_cases_search import BadFirst
 from tests.gpu.test_gate import PlantingJobs
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us, tune
+from tests.support.kinds import workload
 from tests.support.schedules import wgmma
-from tuner.database import Database
+from tuner.compiler.build import build
+from tuner.database import Database, Failure, Outcome
 from tuner.hardware import A100, H100
+from tuner.plan import Kernel
 from tuner.rules.families import FAMILIES
 from tuner.search import shipped
 from tuner.search.constraint import Constraint
 from tuner.search.descent import HOPELESS
 from tuner.search.evolution import MOST_OF_A_TILE, Evolution
-from tuner.search.explore import MIN_UNBUILT_LIMIT
 from tuner.search.features import features_of
 from tuner.search.model import CostModel, Sample, choices_in
 from tuner.search.nearby import NEAREST, Winners
+from tuner.search.shape import MOST_PREDICTED_BUILDS
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -69,7 +72,32 @@ def test_a_short_search_on_many_cores_chooses_its_second_half_after_results(db):
 def test_a_fixed_tile_leaves_a_prediction_enough_to_try():
     fixed = Constraint.of("tile_m=128,tile_n=128,split_k=1,cluster_k=1,ping_pong=0")
     evolution = Evolution(Space(GEMM, H100, list(FAMILIES.values()), fixed), CostModel([], 0), Random(0))
-    assert len(evolution.ranking()) >= MIN_UNBUILT_LIMIT
+    assert len(evolution.ranking()) >= MOST_PREDICTED_BUILDS
+
+
+def test_a_prediction_leaves_a_tile_that_spills_at_once(db):
+    tiles = []
+
+    def spill_in_two_tiles(schedule):
+        tiles.append(features_of(GEMM, schedule, H100).tile)
+        return Failure(Outcome.REJECTED, "planted") if tiles[-1] in tiles[:2] else None
+
+    (result,) = tune(db, [GEMM], FakeJobs(on_build=spill_in_two_tiles), trials=0)
+    assert (result.status, len(tiles)) == ("predicted", 3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "gpu"),
+    [
+        ("bias-gelu", (2048, 2047, 2047), A100),
+        ("mixed-bytes", (2048, 2047, 2047), H100),
+        ("w8a8", (16, 16, 4097), A100),
+    ],
+)
+def test_the_pick_for_odd_rows_with_an_epilogue_does_not_spill(kind, size, gpu):
+    space = Space(workload(kind, *size), gpu, [FAMILIES["mma"]])
+    pick = Evolution(space, CostModel([], 0, shipped.prior_for_predicting(gpu)), Random(0)).ranking()[0]
+    assert isinstance(build(space.gemm, pick, gpu), Kernel)
 
 
 def test_a_tile_that_the_model_loves_does_not_shut_the_others_out():

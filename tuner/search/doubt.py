@@ -26,7 +26,8 @@ DISTANCES = {
     **dict.fromkeys(("group_m", "store_buffers", "defer_store"), 0.05),
     **dict.fromkeys(("consumers", "ping_pong", "swap", "evict_c"), 0.02),
 }
-MOST_TIMED, MOST_UNTIMED = 96, 48  # the fastest and the latest, or a long search would slow with the cube
+# The fastest and the latest. From 100 rows, inverting their matrix would start BLAS's threads.
+MOST_TIMED, MOST_UNTIMED = 72, 27
 
 _NAMES = sorted({name for family in FAMILIES.values() for name in family.decisions.names()})
 _DISTANCES = np.array([DISTANCES.get(name, USUAL_DISTANCE) for name in _NAMES], dtype=np.float32)

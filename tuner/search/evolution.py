@@ -95,6 +95,11 @@ class Evolution:
         self._scores = {schedule: self._scores[schedule] for schedule in ranked}
         return ranked
 
+    def fallbacks(self) -> list[Schedule]:
+        """The ranking with each tile's best ahead of the rest, since those of a tile spill alike."""
+        ranking = self.ranking()
+        return list(dict.fromkeys([*self._varied(ranking, 1), *ranking]))
+
     def propose(self, count: int) -> list[Schedule]:
         """Up to `count` new schedules; none once the space is used up."""
         # The best of an untried family comes first, so that a wrong estimate cannot shut a family out.

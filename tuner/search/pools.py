@@ -131,8 +131,9 @@ def is_comparable(row: _Json, schedules: Sequence[_Json], environments: Mapping[
             return False
         if made_by != (family := FAMILIES[rule]).version:
             pool, own = _empty_pool(row), (_schedule(each) for each in schedules if each["rule"] == rule)
+            products = pool.gemm.links if pool.gemm.chain else [pool.gemm]
             if made_by not in _LIKE_GENERATORS.get((rule, family.version), ()) or any(
-                family.footprint(pool.gemm, each, pool.gpu).waits_for_loads for each in own
+                family.footprint(gemm, each, pool.gpu).waits_for_loads for each in own for gemm in products
             ):
                 return False
     return True

@@ -7,13 +7,15 @@ from tuner.jobs import Jobs
 from tuner.plan import Schedule
 from tuner.search.budget import Budget
 from tuner.search.evolution import Evolution
-from tuner.search.explore import MIN_UNBUILT_LIMIT, Explorer, is_over
+from tuner.search.explore import Explorer, is_over
 from tuner.search.final import FINAL_SHARE, hold_final, race_seconds
 from tuner.search.ledger import Ledger
 from tuner.search.model import CostModel, Prior
 from tuner.search.safe import SafeKernel
 from tuner.search.shipped import prior_for_predicting, prior_for_searching
 from tuner.search.space import Space
+
+MOST_PREDICTED_BUILDS = 32  # under a heavy prologue, most tiles spill
 
 
 class ShapeSearch:
@@ -57,7 +59,7 @@ class ShapeSearch:
             return standing
         evolution = self._evolution(prior_for_predicting(ledger.gpu))
         evolution.adopt(self._nearby(), 0)
-        for schedule in evolution.ranking()[:MIN_UNBUILT_LIMIT]:
+        for schedule in evolution.fallbacks()[:MOST_PREDICTED_BUILDS]:
             if standing is not None and standing.schedule == schedule and ledger.is_current(standing):
                 break
             kernel = self._jobs.build(ledger.gemm, schedule).result()

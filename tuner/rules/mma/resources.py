@@ -11,14 +11,14 @@ TENSOR_CORES = 4  # of a multiprocessor; a warp uses one
 MMA_SHARE_OF_WGMMA = 0.62  # of the tensor cores' rate, on cards where only wgmma reaches all of it
 MAX_REGISTERS = 255
 OTHER_REGISTERS = 30  # addresses and counters; with fewer, schedules that ptxas spills come out as legal
-PITCHED_COPY_REGISTERS = 2
+PITCHED_COPY_REGISTERS, PITCHED_HELD_REGISTERS = 2, 1.2  # the second on top, for an access through registers
 TEMPORARY_REGISTERS = 24
 READ_REGISTERS = 2  # for each element of a prologue's tensors
 SMALL_INSTRUCTION_SHARE = 0.7  # of the large one's rate: a guess, which the model corrects
 # Elements of fragments on one multiprocessor, fitted to an H200's times of quantised weights and of float8.
 CHANGED_PER_CLOCK, WIDENED_PER_CLOCK = 12, 40
 HELD_COST = 0.5  # of an access through registers, against one of 16 bytes, fitted to an H200's times
-HELD_SPARE_REGISTERS = 0.4  # that ptxas adds for each such access, where it has them
+HELD_SPARE_REGISTERS = 0.4  # that ptxas adds for each such access in a dense kernel, where it has them
 _WARP_BYTES = LANES * REGISTER_BYTES  # of one register
 
 
@@ -30,9 +30,8 @@ def registers(geometry: Geometry) -> int:
     copies = geometry.a_copies + geometry.b_copies
     if geometry.is_dense:
         return accumulators + operands + OTHER_REGISTERS + copies
-    return (
-        accumulators + operands + OTHER_REGISTERS + PITCHED_COPY_REGISTERS * copies + _for_fragments(geometry)
-    )
+    fetching = PITCHED_COPY_REGISTERS * copies + int(PITCHED_HELD_REGISTERS * _held_accesses(geometry))
+    return accumulators + operands + OTHER_REGISTERS + fetching + _for_fragments(geometry)
 
 
 def _for_fragments(geometry: Geometry) -> int:
@@ -89,7 +88,7 @@ def _load_cost(geometry: Geometry) -> float:
 
 
 def footprint(geometry: Geometry, gpu: Gpu) -> Footprint:
-    spare_registers = int(HELD_SPARE_REGISTERS * _held_accesses(geometry))
+    spare_registers = int(HELD_SPARE_REGISTERS * _held_accesses(geometry)) if geometry.is_dense else 0
     return Footprint(
         tile_m=geometry.tile_m,
         tile_n=geometry.tile_n,

@@ -27,7 +27,7 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
     def up_to(limit: int, choices: tuple[int, ...] | range) -> tuple[int, ...]:
         return tuple(choice for choice in choices if choice <= max(limit, choices[0]))
 
-    rows, columns = _covering_tile(gemm.m), _covering_tile(gemm.n)
+    rows, columns = _covering_tile(gemm)
     steps = ceil_div(gemm.k, mmas_for(gemm)[0].k)
     k_tiles = ceil_div(steps, min(DOMAINS["k_steps"]))
     fewest_blocks = gemm.batch * ceil_div(gemm.m * gemm.n, LARGEST_TILE_AREA)
@@ -50,23 +50,27 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
 
 
 def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
-    choices = knobs(gemm, gpu)
+    choices, covering = knobs(gemm, gpu), _covering_tile(gemm)
     names = ("warps_m", "warps_n", "warp_m", "warp_n", "k_steps", "any_pitch")
     for values in itertools.product(*(choices[name] for name in names)):
         decisions = Decisions(**dict(zip(names, values, strict=True)))
-        if _is_sensible(gemm, decisions):
+        if _is_sensible(decisions, *covering):
             for split_k in _splits(Geometry(gemm, decisions), choices, gpu):
                 yield _completed(Geometry(gemm, decisions.but(split_k=split_k)), choices, gpu)
 
 
-def _covering_tile(size: int) -> int:
-    return min(LARGEST_TILE, max(MMA_M, 1 << (size - 1).bit_length()))
+def _covering_tile(gemm: Gemm) -> tuple[int, int]:
+    """One warp lacks the registers for pitched loads of single bytes, so there it has room for four."""
+    is_crowded = not is_dense_product(gemm) and Geometry(gemm, Decisions()).waits_for_loads
+    least = 2 * MMA_M if is_crowded else MMA_M
+    rows, columns = (min(LARGEST_TILE, max(least, 1 << (size - 1).bit_length())) for size in (gemm.m, gemm.n))
+    return rows, columns
 
 
-def _is_sensible(gemm: Gemm, decisions: Decisions) -> bool:
+def _is_sensible(decisions: Decisions, rows: int, columns: int) -> bool:
     return (
-        decisions.tile_m <= _covering_tile(gemm.m)
-        and decisions.tile_n <= _covering_tile(gemm.n)
+        decisions.tile_m <= rows
+        and decisions.tile_n <= columns
         and decisions.tile_m * decisions.tile_n <= LARGEST_TILE_AREA
         and decisions.warps * LANES <= MAX_THREADS
         and max(decisions.warp_m, decisions.warp_n) <= WIDEST_SEED_WARP
