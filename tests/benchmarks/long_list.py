@@ -7,6 +7,7 @@
 import argparse
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from random import Random
 from tests.support.fake_jobs import MACHINE, FakeJobs, make_run
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.machine import find_machine
+from tuner.api.run import Listener
 from tuner.database import Database
 from tuner.jobs import LocalJobs
 from tuner.workload import Gemm
@@ -37,6 +39,25 @@ def shapes():
         yield from (
             Gemm(m, n, k, "bfloat16", b_layout="nk", count=random.randint(1, 100)) for m in sorted(sizes)
         )
+
+
+class Timeline(Listener):
+    """Prints as it goes, so that a run that is cut off still tells where its time went."""
+
+    def __init__(self):
+        self._start, self._finished = time.monotonic(), 0
+
+    def began(self, title, shapes):
+        self._finished = 0
+        self._say(f"{title}: {shapes}")
+
+    def finished(self, result):
+        self._finished += 1
+        if self._finished % SIZES == 0:
+            self._say(f"{self._finished} done")
+
+    def _say(self, text):
+        print(f"{time.monotonic() - self._start:4.0f} s  {text}", file=sys.stderr, flush=True)
 
 
 def shares_of_a_whole_search(gemms, machine, database, jobs):
@@ -61,8 +82,9 @@ def main():
         os.environ["TUNER_CACHE"] = folder
         crew = nullcontext(FakeJobs()) if arguments.fake else LocalJobs(machine.gpu, eager=True)
         with Database(Path(folder, "records.db"), create=True) as database, crew as jobs:
-            wall, processor = time.monotonic(), time.process_time()
-            results = make_run(DEFAULT_TRIALS, machine=machine).tune(gemms, database, jobs)
+            run = make_run(DEFAULT_TRIALS, machine=machine)
+            run.listener, wall, processor = Timeline(), time.monotonic(), time.process_time()
+            results = run.tune(gemms, database, jobs)
             wall, processor = time.monotonic() - wall, time.process_time() - processor
             print("no card" if arguments.fake else machine.gpu.name, dict(Counter(r.status for r in results)))
             print(f"{len(database.trials())} trials in {wall:.0f} s, {processor:.0f} s of processor time")
