@@ -49,9 +49,7 @@ class _Seeds:
         ):
             if division.sharers == 1 or Load.COPIES not in (load_a, load_b):
                 loaded = division.but(tile_k=tile_k, load_a=load_a, load_b=load_b)
-                for layout in map(self._laid_out, self._staffed(loaded)):
-                    if layout.registers <= layout.register_limit:  # half of a large shape's are not
-                        yield self._completed(layout)
+                yield from map(self._completed, self._staffed(loaded))
 
     def fused(self) -> Iterator[Decisions]:
         """A chain's tiles cover the middle, so few choices are left."""
@@ -64,8 +62,9 @@ class _Seeds:
             up_to_cover(FULL_ROWS, self._gemm.m), choices["tile_k"], choices["cluster_m"], (1, 2)
         ):
             tile = plain.but(tile_m=rows, tile_k=tile_k, cluster_m=cluster_m, residents=residents)
-            staffed = (tile.but(consumers=count) for count, turns in roles(rows) if not turns)
-            yield from map(self._completed, map(self._laid_out, staffed))
+            yield from (
+                self._completed(tile.but(consumers=count)) for count, turns in roles(rows) if not turns
+            )
 
     def _staffed(self, d: Decisions) -> Iterator[Decisions]:
         """With each number of consumers, and each way to hide an epilogue where a block has several."""
@@ -164,17 +163,14 @@ class _Seeds:
                     if split * cluster_k > 1:
                         yield tile.but(cluster_k=cluster_k, split_k=split)
 
-    def _laid_out(self, d: Decisions) -> Layout:
-        if Store.TMA not in self._choices["store"]:
+    def _completed(self, d: Decisions) -> Decisions:
+        gemm, choices = self._gemm, self._choices
+        if Store.TMA not in choices["store"]:
             d = d.but(store=Store.PAIRS if d.swap else Store.ELEMENTS)
-        return Layout(self._gemm, d)
-
-    def _completed(self, layout: Layout) -> Decisions:
-        gemm, choices, d = self._gemm, self._choices, layout.decisions
         residents = (
             ceil_div(self._blocks(d) * d.slices, self._gpu.multiprocessors) if d.slices > 1 else d.residents
         )
-        fitting = layout.most_stages(self._gpu.architecture.shared_bytes // residents - KIB)
+        fitting = Layout(gemm, d).most_stages(self._gpu.architecture.shared_bytes // residents - KIB)
         steps = ceil_div(gemm.k, d.tile_k * d.slices)
         useful = MOST_STAGES if d.fused or (gemm.batch > 1 and d.persistent) else max(steps, 4)
         most = min(fitting, useful, MOST_STAGES)
