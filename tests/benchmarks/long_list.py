@@ -87,7 +87,8 @@ def main():
             results = run.tune(gemms, database, jobs)
             wall, processor = time.monotonic() - wall, time.process_time() - processor
             print("no card" if arguments.fake else machine.gpu.name, dict(Counter(r.status for r in results)))
-            print(f"{len(database.trials())} trials in {wall:.0f} s, {processor:.0f} s of processor time")
+            trials = len(database.trials())
+            print(f"{trials} trials in {wall:.0f} s, {processor:.0f} s of processor time", flush=True)
             sample = Random(0).sample(gemms, arguments.sample)
             if shares := list(shares_of_a_whole_search(sample, machine, database, jobs)):
                 print(f"of a whole search: {statistics.geometric_mean(shares):.1%}, worst {min(shares):.1%}")

@@ -14,7 +14,7 @@ from tuner.search.ledger import Ledger
 
 RACE_S = 0.2
 POWER_LIMITED_RACE_S = 1.6
-BRIEF_RACE_SHARE = 0.25  # of that time, where one or two enter
+BRIEF_RACE_SHARE = 0.25  # of that time, where few enter
 FINAL_SHARE = 0.25  # the most of a shape's time that its race may take
 _STALLS = (Outcome.FAULT, Outcome.HANG, Outcome.LAUNCH_FAILED)
 
@@ -34,7 +34,7 @@ def hold_final(
     """Stores each family's winner, unless the records already reflect every trial.
 
     A finalist that fails becomes a failed trial. If a family loses all of its finalists, the next come up.
-    A brief final has two finalists at most, and no heat.
+    A brief final has no heat, and one runner-up at most beside each family's fastest.
     """
     due = {rule for rule in ledger.rules if _is_due(ledger, rule, searched=bool(built))}
     while due:
