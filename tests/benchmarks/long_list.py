@@ -7,7 +7,6 @@
 import argparse
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -15,6 +14,7 @@ from contextlib import nullcontext
 from pathlib import Path
 from random import Random
 
+from tests.benchmarks.bulk_timing import note
 from tests.support.fake_jobs import MACHINE, FakeJobs, make_run
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.machine import find_machine
@@ -57,7 +57,7 @@ class Timeline(Listener):
             self._say(f"{self._finished} done")
 
     def _say(self, text):
-        print(f"{time.monotonic() - self._start:4.0f} s  {text}", file=sys.stderr, flush=True)
+        note(f"{time.monotonic() - self._start:4.0f} s  {text}")
 
 
 def shares_of_a_whole_search(gemms, machine, database, jobs):

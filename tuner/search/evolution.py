@@ -43,10 +43,9 @@ class Evolution:
         self._space, self._model, self._random = space, model, random
         self._features: dict[Schedule, Features] = {}
         self._taken: dict[Schedule, None] = {}  # in order
-        self._times_us: dict[Schedule, float] = {}  # with their handicaps
+        self._times_us: dict[Schedule, float] = {}  # with their handicaps, the best first
         self._doubt = Doubt(self._guesses_for)
         self._tile_tries: Counter[tuple[object, ...]] = Counter()
-        self._fastest: list[Schedule] = []
         self._scores: dict[Schedule, float] = {}
         self._sources = itertools.cycle(_SOURCES)
         self._seen, self._is_brief = set(model.seen), is_brief
@@ -80,7 +79,6 @@ class Evolution:
         """`times_us` holds every measurement of the workload so far. The seeds get another chance."""
         self._model.refit([Sample(self._features_of(schedule), time) for schedule, time in times_us.items()])
         self._times_us = handicapped(self._space, times_us)
-        self._fastest = list(self._times_us)[:MEASURED_PARENTS]
         population, self._scores = list(self._scores), {}
         self._admit([*population, *self._fastest, *self._seeds])
 
@@ -116,6 +114,10 @@ class Evolution:
             picks.append(self._pick(next(self._sources), ranking, neighbourhoods))
             self.take(picks[-1])
         return picks
+
+    @property
+    def _fastest(self) -> list[Schedule]:
+        return list(self._times_us)[:MEASURED_PARENTS]
 
     def _pick(self, source: str, ranking: list[Schedule], neighbourhoods: list[list[Schedule]]) -> Schedule:
         if source == "unseen":

@@ -124,19 +124,25 @@ class _Reader:
 
 def is_comparable(row: _Json, schedules: Sequence[_Json], environments: Mapping[str, _Json]) -> bool:
     """Whether today's rules and stopwatch would give these schedules of a row's workload the same order."""
-    for rule, environment in environments.items():
-        timed_by, made_by = environment["stopwatch"], environment["generator"]
-        like_stopwatches = {(rule, stopwatch.VERSION), *_LIKE_STOPWATCHES.get(stopwatch.VERSION, ())}
-        if rule not in FAMILIES or (rule, timed_by) not in like_stopwatches:
-            return False
-        if made_by != (family := FAMILIES[rule]).version:
-            pool, own = _empty_pool(row), (_schedule(each) for each in schedules if each["rule"] == rule)
-            products = pool.gemm.links if pool.gemm.chain else [pool.gemm]
-            if made_by not in _LIKE_GENERATORS.get((rule, family.version), ()) or any(
-                family.footprint(gemm, each, pool.gpu).waits_for_loads for each in own for gemm in products
-            ):
-                return False
-    return True
+    return all(
+        rule in FAMILIES
+        and _is_timed_alike(rule, environment["stopwatch"])
+        and _is_made_alike(rule, environment["generator"], row, schedules)
+        for rule, environment in environments.items()
+    )
+
+
+def _is_timed_alike(rule: str, version: int) -> bool:
+    return version == stopwatch.VERSION or (rule, version) in _LIKE_STOPWATCHES.get(stopwatch.VERSION, ())
+
+
+def _is_made_alike(rule: str, version: int, row: _Json, schedules: Sequence[_Json]) -> bool:
+    family = FAMILIES[rule]
+    if version not in _LIKE_GENERATORS.get((rule, family.version), ()):
+        return version == family.version
+    pool, own = _empty_pool(row), (_schedule(each) for each in schedules if each["rule"] == rule)
+    links = pool.gemm.links if pool.gemm.chain else [pool.gemm]
+    return not any(family.footprint(link, each, pool.gpu).waits_for_loads for each in own for link in links)
 
 
 def _empty_pool(row: _Json) -> Pool:

@@ -32,14 +32,13 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
     k_tiles = ceil_div(steps, min(DOMAINS["k_steps"]))
     fewest_blocks = gemm.batch * ceil_div(gemm.m * gemm.n, LARGEST_TILE_AREA)
     most_slices = 1 if gemm.sums_in_order else min(k_tiles, 4 * gpu.multiprocessors // fewest_blocks)
-    waits = Geometry(gemm, Decisions()).waits_for_loads  # each turn then waits for memory, whatever the ring
     return {
         "warps_m": up_to(rows // MMA_M, DOMAINS["warps_m"]),
         "warps_n": up_to(columns // MMA_M, DOMAINS["warps_n"]),
         "warp_m": up_to(rows, DOMAINS["warp_m"]),
         "warp_n": up_to(columns, DOMAINS["warp_n"]),
         "k_steps": up_to(2 * steps - 1, DOMAINS["k_steps"]),
-        "stages": up_to(k_tiles + 1, (2, 3) if waits else (2, 3, 4, 5, 6, 8)),
+        "stages": up_to(k_tiles + 1, (2, 3) if _waits_for_loads(gemm) else (2, 3, 4, 5, 6, 8)),
         "group_m": up_to(ceil_div(gemm.m, MMA_M), (1, 2, 4, 8, 16)),
         "split_k": up_to(most_slices, SPLITS),
         "max_alignment": (WIDEST_ACCESS_BYTES,),
@@ -59,10 +58,14 @@ def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
                 yield _completed(Geometry(gemm, decisions.but(split_k=split_k)), choices, gpu)
 
 
+def _waits_for_loads(gemm: Gemm) -> bool:
+    """Whether each turn of the main loop waits for memory, whatever the tile and the ring."""
+    return Geometry(gemm, Decisions()).waits_for_loads
+
+
 def _covering_tile(gemm: Gemm) -> tuple[int, int]:
     """One warp lacks the registers for pitched loads of single bytes, so there it has room for four."""
-    is_crowded = not is_dense_product(gemm) and Geometry(gemm, Decisions()).waits_for_loads
-    least = 2 * MMA_M if is_crowded else MMA_M
+    least = 2 * MMA_M if _waits_for_loads(gemm) and not is_dense_product(gemm) else MMA_M
     rows, columns = (min(LARGEST_TILE, max(least, 1 << (size - 1).bit_length())) for size in (gemm.m, gemm.n))
     return rows, columns
 
