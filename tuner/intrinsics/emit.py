@@ -4,6 +4,7 @@ Each function appends to the function being built. Python's `for` and `if` run w
 and `when` become the kernel's control flow.
 """
 
+import functools
 import re
 import zlib
 from collections.abc import Iterator
@@ -20,11 +21,17 @@ _C_TYPES = {"h": "uint16_t", "r": "uint32_t", "l": "uint64_t", "f": "float"}  # 
 
 def ptx(instruction: str, *operands: Value, **options: Value) -> None:
     """Destinations come first, and must be registers."""
-    T.evaluate(T.ptx[instruction](*operands, **options))
+    T.evaluate(_spelt(instruction)(*operands, **options))
+
+
+@functools.cache
+def _spelt(instruction: str) -> Any:
+    """TVM searches its table for each word."""
+    return T.ptx[instruction]
 
 
 def registers(name: str, count: int, dtype: str) -> list[Value]:
-    array = IRBuilder.name(name, T.alloc_local([count], dtype))
+    array = IRBuilder.name(name, T.alloc_local([count], dtype, layout=None))
     return [array[index] for index in range(count)]
 
 
