@@ -69,6 +69,7 @@ class Bench:
 
 
 def install(uuid="", target="h100", driver="13.0", toolchain="", compiles=False, measure_s=0, hang_s=600):
+    from tuner.jobs import builders
     from tuner.jobs.cluster import vetting
     from tuner.measure import referee
     from tuner.runtime import devices
@@ -79,7 +80,9 @@ def install(uuid="", target="h100", driver="13.0", toolchain="", compiles=False,
     if toolchain:
         vetting.toolchain = lambda: toolchain
     stand_ins = {"tuner.measure.bench:Bench": f"{__name__}:Bench"}
-    stand_ins |= {} if compiles else {"tuner.jobs.builder:Builder": f"{__name__}:Builder"}
+    if not compiles:
+        stand_ins["tuner.jobs.builder:Builder"] = f"{__name__}:Builder"
+        builders.REMEMBERED_BUILDS = 0  # a made-up binary names its whole schedule, so it has no twin
     start = Worker.__init__
     Worker.__init__ = lambda self, name, *arguments: start(self, stand_ins.get(name, name), *arguments)
 

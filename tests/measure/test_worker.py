@@ -12,7 +12,7 @@ from tuner.hardware import H100
 from tuner.jobs import LocalJobs
 from tuner.measure import referee
 from tuner.measure.worker import Worker, WorkerDiedError, WorkerError, WorkerTimeoutError
-from tuner.plan import Kernel
+from tuner.plan import Kernel, Schedule
 from tuner.workload import Gemm
 
 GEMM = Gemm(1024, 1024, 1024)
@@ -112,12 +112,12 @@ def test_a_final_blames_only_those_at_fault(worker):
 
 
 def test_a_build_process_that_dies_fails_one_candidate_only():
-    class Fatal:
+    class Fatal(Schedule):
         def __reduce__(self):
             return sys.exit, (3,)
 
     with LocalJobs(H100) as jobs:
-        failure = jobs.build(GEMM, Fatal()).result()
+        failure = jobs.build(GEMM, Fatal("mma", ())).result()
         assert (failure.outcome, failure.detail) == (
             Outcome.ABORTED,
             "the process exited with status 3.",

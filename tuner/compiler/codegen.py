@@ -9,8 +9,8 @@ import tvm
 from tvm import tirx
 from tvm.tirx.build import codegen_build, split_host_device_mods
 
-from tuner.errors import BuildError
-from tuner.plan import Launch, Plan
+from tuner.compiler.twins import in_parameter_order
+from tuner.plan import Plan
 from tuner.rules.family import Program
 
 
@@ -38,16 +38,11 @@ def generate(program: Program, arch: str) -> Source:
     device, target = lower(program, arch), cuda_target(arch)
     with target, _source_only():
         cuda = str(codegen_build(device, target).inspect_source("cuda"))
-    steps = tuple(_in_parameter_order(step, device[step.entry]) for step in program.plan.steps)
+    steps = tuple(
+        in_parameter_order(step, [str(parameter.name) for parameter in device[step.entry].params])
+        for step in program.plan.steps
+    )
     return Source(cuda, replace(program.plan, steps=steps))
-
-
-def _in_parameter_order(step: Launch, function: tirx.PrimFunc) -> Launch:
-    offered = {argument.name: argument for argument in step.arguments}
-    names = [str(parameter.name) for parameter in function.params]
-    if missing := [name for name in names if name not in offered]:
-        raise BuildError(f"the plan gives {step.entry} no value for {', '.join(missing)}")
-    return replace(step, arguments=tuple(offered[name] for name in names))
 
 
 @contextmanager

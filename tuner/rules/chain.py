@@ -26,6 +26,7 @@ class WithChains:
         self._family = family
         self.name, self.version, self.decisions = family.name, family.version, family.decisions
         self.fuses_chains, self.for_any_rows = family.fuses_chains, family.for_any_rows
+        self.launch_only = family.launch_only
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         if gemm.chain is None:
@@ -71,6 +72,11 @@ class WithChains:
 
     def describe(self, schedule: Schedule) -> str:
         return self._family.describe(schedule)
+
+    def plan(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Plan:
+        if not _is_linked(gemm, schedule):
+            return self._family.plan(gemm, schedule, gpu)
+        return joined_plan(gemm, *(self._family.plan(link, schedule, gpu) for link in gemm.links))
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:
         if not _is_linked(gemm, schedule):

@@ -65,6 +65,7 @@ class Family(Protocol):
     decisions: type[RuleDecisions]
     fuses_chains: bool  # whether it has schedules of its own for a chain, besides the two products'
     for_any_rows: Mapping[str, int]  # the decisions that make a seed take matrices at any alignment
+    launch_only: frozenset[str]  # the decisions that change the plan, and never the generated code
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         """Why no schedule of this family runs a workload whose types and layouts the rules support."""
@@ -85,6 +86,9 @@ class Family(Protocol):
 
     def describe(self, schedule: Schedule) -> str:
         """A few words for a table, starting with the family's name and the tile."""
+
+    def plan(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Plan:
+        """That of its `program`."""
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program: ...
 

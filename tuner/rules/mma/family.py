@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tuner.errors import BuildError
 from tuner.hardware import Gpu
-from tuner.plan import Schedule
+from tuner.plan import Plan, Schedule
 from tuner.rules.decisions import RuleDecisions
 from tuner.rules.family import Footprint, Knobs, Program
 from tuner.rules.mma import launch, legality, resources, space
@@ -23,6 +23,7 @@ class MmaFamily:
     decisions: type[RuleDecisions] = Decisions
     fuses_chains = False
     for_any_rows: Mapping[str, int] = {}  # every schedule takes them
+    launch_only: frozenset[str] = frozenset()
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         return legality.refusals(gemm, gpu)
@@ -58,6 +59,9 @@ class MmaFamily:
         if decisions.dependent_launch:
             words.append("PDL")
         return ", ".join(words)
+
+    def plan(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Plan:
+        return launch.plan(self._legal_geometry(gemm, schedule, gpu))
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:
         from tvm import s_tir

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tuner.hardware import Gpu
-from tuner.plan import Schedule
+from tuner.plan import Plan, Schedule
 from tuner.rules.decisions import RuleDecisions
 from tuner.rules.family import Footprint, Knobs, Program
 from tuner.rules.wgmma import legality, resources, seeds, space
@@ -27,6 +27,10 @@ class WgmmaFamily:
         "load_b": Load.REPACKED,
         "store": Store.ELEMENTS,
     }
+    launch_only = frozenset(
+        {"evict_a", "evict_b", "evict_c", "promotion"}
+        | {"group_m", "group_columns", "residents", "dependent_launch", "late_release"}
+    )
 
     def refusals(self, gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         return legality.refusals(gemm, gpu)
@@ -77,6 +81,9 @@ class WgmmaFamily:
         if d.dependent_launch:
             words.append("PDL")
         return ", ".join(words)
+
+    def plan(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Plan:
+        return launch_plan(Layout(gemm, Decisions.of(schedule)))
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:
         from tuner.rules.wgmma.kernel import emit_module

@@ -1,0 +1,143 @@
+"""Schedules that differ only in how they launch share one build, and get what their own would give."""
+
+import threading
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+from tests.support.kinds import CHAINS, KINDS, wgmma_schedules, workload
+from tests.support.schedules import mma, wgmma, wgmma_variety
+from tuner.compiler.build import source_of
+from tuner.compiler.twins import compiled_part, from_twin
+from tuner.database import Failure, Outcome
+from tuner.errors import BuildError
+from tuner.hardware import H100
+from tuner.jobs import builders as pool
+from tuner.measure.worker import Worker
+from tuner.plan import Kernel
+from tuner.rules.families import FAMILIES, family_of
+from tuner.workload import Gemm
+
+GEMM, FIRST = Gemm(200, 216, 528), wgmma(64, 32, 64, 4)
+TWIN, OTHER = FIRST.but(evict_b=1, group_m=2), FIRST.but(stages=3)
+CHOICES = {"promotion": (128, 256), "group_m": (2, 8), "residents": (2, 0, 1)}
+KINDS_AND_CHAINS = [*(workload(kind, 77, 144, 528) for kind in KINDS), *CHAINS]
+
+
+def built(gemm, schedule):
+    """With the CUDA in place of its binary."""
+    source = source_of(gemm, schedule, H100)
+    return Kernel(source.cuda.encode(), source.plan)
+
+
+def farthest_twin(gemm, schedule):
+    """With another value for each of those decisions that has a legal one."""
+    family = family_of(schedule)
+    for name in sorted(family.launch_only):
+        others = (schedule.but(**{name: value}) for value in CHOICES.get(name, (0, 1)))
+        legal = (each for each in others if each != schedule and not any(family.violations(gemm, each, H100)))
+        schedule = next(legal, schedule)
+    return schedule
+
+
+def cases():
+    yield from ((GEMM, each) for each in wgmma_variety("float16"))
+    for index, gemm in enumerate(KINDS_AND_CHAINS):
+        legal = wgmma_schedules(gemm, H100)
+        yield gemm, legal[index % len(legal)]
+    yield Gemm(300, 328, 600, chain=80), FIRST  # as two products
+    yield from ((gemm, mma(split_k=2)) for gemm in (GEMM, Gemm(300, 328, 600, chain=80)))
+
+
+def test_a_twin_gets_the_code_and_the_plan_of_its_own_build():
+    changed = set()
+    for gemm, schedule in cases():
+        twin = farthest_twin(gemm, schedule)
+        assert compiled_part(twin) == compiled_part(schedule)
+        assert from_twin(gemm, twin, H100, built(gemm, schedule)) == built(gemm, twin), (gemm, twin)
+        changed |= {(twin.rule, name) for name, _ in set(twin.decisions) - set(schedule.decisions)}
+    assert changed == {(rule, name) for rule, family in FAMILIES.items() for name in family.launch_only}
+
+
+class Compiler:
+    """In place of the build processes. It answers once `go` is set, at first with its `mishaps`."""
+
+    def __init__(self):
+        self.asked, self.mishaps, self.go = [], [], threading.Event()
+
+    def call(self, _, gemm, schedule, gpu, timeout_s):
+        self.asked.append(schedule)
+        assert self.go.wait(60)
+        result = self.mishaps.pop() if self.mishaps else built(gemm, schedule)
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    compiler = Compiler()
+    monkeypatch.setattr(Worker, "call", compiler.call)
+    return compiler
+
+
+@pytest.fixture
+def builders(compiler):
+    with closing(pool.Builders(H100, 1)) as builders:
+        yield builders
+        compiler.go.set()
+
+
+def test_twins_are_built_once_whether_the_first_is_done_or_not(builders, compiler):
+    early = [builders.build(GEMM, each) for each in (FIRST, TWIN, OTHER)]
+    compiler.go.set()
+    assert [each.result() for each in early] == [built(GEMM, each) for each in (FIRST, TWIN, OTHER)]
+    assert builders.build(GEMM, late := OTHER.but(residents=0)).result() == built(GEMM, late)
+    assert compiler.asked == [FIRST, OTHER]
+
+
+def test_another_workload_has_a_build_of_its_own(builders, compiler):
+    compiler.go.set()
+    builders.build(GEMM, FIRST).result()
+    assert builders.build(other := replace(GEMM, epilogue="relu"), TWIN).result() == built(other, TWIN)
+
+
+def test_an_illegal_twin_is_refused(builders, compiler):
+    compiler.go.set()
+    builders.build(GEMM, FIRST).result()
+    with pytest.raises(BuildError, match="promotion must be one of"):
+        builders.build(GEMM, FIRST.but(promotion=7)).result()
+
+
+def test_a_twin_does_not_share_a_failure(builders, compiler):
+    compiler.mishaps.append(failure := Failure(Outcome.ABORTED, "it was killed"))
+    first, twin = (builders.build(GEMM, each) for each in (FIRST, TWIN))
+    compiler.go.set()
+    assert (first.result(), twin.result()) == (failure, built(GEMM, TWIN))
+
+
+def test_an_error_is_not_remembered(builders, compiler):
+    compiler.mishaps.append(BuildError("the disk is full"))
+    compiler.go.set()
+    assert isinstance(builders.build(GEMM, FIRST).exception(), BuildError)
+    assert [builders.build(GEMM, each).result() for each in (TWIN, FIRST)] == [
+        built(GEMM, TWIN),
+        built(GEMM, FIRST),
+    ]
+    assert compiler.asked == [FIRST, TWIN]
+
+
+def test_a_twin_outlives_a_cancelled_build(builders, compiler):
+    _, first, twin = (builders.build(GEMM, each) for each in (OTHER, FIRST, TWIN))
+    assert first.cancel()
+    compiler.go.set()
+    assert twin.result() == built(GEMM, TWIN)
+
+
+def test_only_the_latest_builds_are_kept(builders, compiler, monkeypatch):
+    monkeypatch.setattr(pool, "REMEMBERED_BUILDS", 1)
+    compiler.go.set()
+    for schedule in (FIRST, OTHER, OTHER.but(evict_a=1), TWIN):
+        builders.build(GEMM, schedule).result()
+    assert compiler.asked == [FIRST, OTHER, TWIN]

@@ -1,0 +1,31 @@
+"""Twins are schedules of one workload that differ only in how they launch, so one binary serves them all."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tuner.errors import BuildError
+from tuner.hardware import Gpu
+from tuner.plan import Kernel, Launch, Schedule
+from tuner.rules.families import FAMILIES, family_of
+from tuner.workload import Gemm
+
+
+def compiled_part(schedule: Schedule) -> Schedule:
+    """Equal for twins. It is a key, and no schedule that could run."""
+    left_out = family_of(schedule).launch_only if schedule.rule in FAMILIES else ()
+    return Schedule(schedule.rule, tuple(each for each in schedule.decisions if each[0] not in left_out))
+
+
+def from_twin(gemm: Gemm, schedule: Schedule, gpu: Gpu, twin: Kernel) -> Kernel:
+    """What building a legal schedule would give, without TVM or the compiler."""
+    plan = family_of(schedule).plan(gemm, schedule, gpu)
+    orders = ([argument.name for argument in step.arguments] for step in twin.plan.steps)
+    steps = tuple(in_parameter_order(*pair) for pair in zip(plan.steps, orders, strict=True))
+    return Kernel(twin.cubin, replace(plan, steps=steps))
+
+
+def in_parameter_order(step: Launch, names: Sequence[str]) -> Launch:
+    offered = {argument.name: argument for argument in step.arguments}
+    if missing := [name for name in names if name not in offered]:
+        raise BuildError(f"the plan gives {step.entry} no value for {', '.join(missing)}")
+    return replace(step, arguments=tuple(offered[name] for name in names))
