@@ -88,7 +88,7 @@ def test_a_run_that_measures_starts_its_cards_process_with_its_first_build(monke
     monkeypatch.setattr("tuner.measure.worker.Worker.start", failing_start)
     with LocalJobs(H100, 2, eager=eager) as jobs:
         for _ in range(2):
-            jobs.build(GEMM, None)
+            jobs.build(GEMM, wgmma(64, 16, 64, 2))
         assert jobs.measure(GEMM, "ten_and_ordinal").result() == 12.0
     assert len(starts) == eager
 
@@ -100,7 +100,7 @@ def test_a_process_that_the_system_refuses_is_our_error_and_names_its_card(monke
     monkeypatch.setattr("subprocess.Popen", refuse)
     with LocalJobs(H100, 2) as jobs:
         with pytest.raises(WorkerError, match=r"^cannot start a worker process: .*open files"):
-            jobs.build(GEMM, None).result()
+            jobs.build(GEMM, wgmma(64, 16, 64, 2)).result()
         with pytest.raises(WorkerError, match=r"^GPU 2: cannot start a worker process: .*open files"):
             jobs.measure(GEMM, 5.0).result()
 

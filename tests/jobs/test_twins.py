@@ -1,6 +1,7 @@
 """Schedules that differ only in how they launch share one build, and get what their own would give."""
 
 import threading
+from concurrent.futures import wait
 from contextlib import closing
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ import pytest
 
 from tests.support.kinds import CHAINS, KINDS, wgmma_schedules, workload
 from tests.support.schedules import mma, wgmma, wgmma_variety
-from tuner.compiler.build import source_of
+from tuner.compiler.build import build, source_of
 from tuner.compiler.twins import compiled_part, from_twin
 from tuner.database import Failure, Outcome
 from tuner.errors import BuildError
@@ -106,15 +107,19 @@ def test_another_workload_has_a_build_of_its_own(builders, compiler):
 def test_an_illegal_twin_is_refused(builders, compiler):
     compiler.go.set()
     builders.build(GEMM, FIRST).result()
-    with pytest.raises(BuildError, match="promotion must be one of"):
-        builders.build(GEMM, FIRST.but(promotion=7)).result()
+    failure = builders.build(GEMM, illegal := FIRST.but(promotion=7)).result()
+    assert failure == build(GEMM, illegal, H100)
+    assert "promotion must be one of" in failure.detail
 
 
-def test_a_twin_does_not_share_a_failure(builders, compiler):
-    compiler.mishaps.append(failure := Failure(Outcome.ABORTED, "it was killed"))
+@pytest.mark.parametrize(
+    "mishap", [Failure(Outcome.ABORTED, "it was killed"), BuildError("the disk is full")]
+)
+def test_a_twin_does_not_share_a_failure(builders, compiler, mishap):
+    compiler.mishaps.append(mishap)
     first, twin = (builders.build(GEMM, each) for each in (FIRST, TWIN))
     compiler.go.set()
-    assert (first.result(), twin.result()) == (failure, built(GEMM, TWIN))
+    assert (first.exception() or first.result(), twin.result()) == (mishap, built(GEMM, TWIN))
 
 
 def test_an_error_is_not_remembered(builders, compiler):
@@ -133,6 +138,21 @@ def test_a_twin_outlives_a_cancelled_build(builders, compiler):
     assert first.cancel()
     compiler.go.set()
     assert twin.result() == built(GEMM, TWIN)
+
+
+def test_cancelled_twins_are_not_built(builders, compiler):
+    _, *waiting = (builders.build(GEMM, each) for each in (OTHER, FIRST, TWIN, OTHER.but(evict_a=1)))
+    assert all(each.cancel() for each in waiting)
+    compiler.go.set()
+    builders.close()
+    assert compiler.asked == [OTHER]
+    assert not wait(waiting, timeout=0).not_done
+
+
+def test_closing_fails_the_twins_that_wait():
+    with closing(pool.Builders(H100, 1)) as builders:
+        builds = [builders.build(GEMM, each) for each in (OTHER, FIRST, TWIN, OTHER.but(evict_a=1))]
+    assert not wait(builds, timeout=0).not_done
 
 
 def test_only_the_latest_builds_are_kept(builders, compiler, monkeypatch):

@@ -21,6 +21,7 @@ from tuner.hardware import A100, H100
 from tuner.jobs import LocalJobs
 from tuner.measure.floor import floor_us
 from tuner.measure.referee import Referee
+from tuner.plan import Schedule
 from tuner.runtime import server
 from tuner.search.budget import Budget
 from tuner.workload import Gemm
@@ -34,13 +35,13 @@ def rows_of(db, gemm=None):
 
 
 def test_a_build_process_that_dies_leaves_one_trial_with_the_reason(db):
-    class Fatal:
+    class Fatal(Schedule):
         def __reduce__(self):
             return signal.raise_signal, (signal.SIGKILL,)
 
-    builds = itertools.count()
+    builds, fatal = itertools.count(), Fatal("mma", ())
     with LocalJobs(H100) as real:
-        jobs = FakeJobs(on_build=lambda _: real.build(GEMM, Fatal()).result() if next(builds) == 2 else None)
+        jobs = FakeJobs(on_build=lambda _: real.build(GEMM, fatal).result() if next(builds) == 2 else None)
         (result,) = tune(db, [GEMM], jobs, trials=6)
     (died,) = (trial for trial in rows_of(db)[0] if trial.time_us is None)
     assert (died.outcome, died.detail) == (Outcome.ABORTED, "the process was killed by SIGKILL.")

@@ -2,6 +2,7 @@
 
 from tuner.compiler.codegen import Source, generate
 from tuner.compiler.nvrtc import compile_cuda
+from tuner.compiler.twins import why_illegal
 from tuner.database import Failure, Outcome
 from tuner.errors import BuildError
 from tuner.hardware import Gpu
@@ -14,10 +15,9 @@ _TRIGONOMETRIC_FRAME_BYTES = 32  # in which CUDA's sine and cosine reduce a very
 
 
 def source_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Source:
-    family = family_of(schedule)
-    if reasons := list(family.violations(gemm, schedule, gpu)):
-        raise BuildError(f"{schedule} is illegal for {gemm}: {'; '.join(reasons)}")
-    return generate(family.program(gemm, schedule, gpu), gpu.arch)
+    if reason := why_illegal(gemm, schedule, gpu):
+        raise BuildError(reason)
+    return generate(family_of(schedule).program(gemm, schedule, gpu), gpu.arch)
 
 
 def build(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Kernel | Failure:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tuner.database import Failure, Outcome
 from tuner.errors import BuildError
 from tuner.hardware import Gpu
 from tuner.plan import Kernel, Launch, Schedule
@@ -11,17 +12,25 @@ from tuner.workload import Gemm
 
 
 def compiled_part(schedule: Schedule) -> Schedule:
-    """Equal for twins. It is a key, and no schedule that could run."""
+    """A key that is equal for twins. An unknown rule is left for its build to refuse."""
     left_out = family_of(schedule).launch_only if schedule.rule in FAMILIES else ()
     return Schedule(schedule.rule, tuple(each for each in schedule.decisions if each[0] not in left_out))
 
 
-def from_twin(gemm: Gemm, schedule: Schedule, gpu: Gpu, twin: Kernel) -> Kernel:
-    """What building a legal schedule would give, without TVM or the compiler."""
+def from_twin(gemm: Gemm, schedule: Schedule, gpu: Gpu, original: Kernel) -> Kernel | Failure:
+    """What building the schedule would give, without TVM or the compiler."""
+    if reason := why_illegal(gemm, schedule, gpu):
+        return Failure(Outcome.BUILD_FAILED, f"{BuildError.__name__}: {reason}")
     plan = family_of(schedule).plan(gemm, schedule, gpu)
-    orders = ([argument.name for argument in step.arguments] for step in twin.plan.steps)
+    orders = ([argument.name for argument in step.arguments] for step in original.plan.steps)
     steps = tuple(in_parameter_order(*pair) for pair in zip(plan.steps, orders, strict=True))
-    return Kernel(twin.cubin, replace(plan, steps=steps))
+    return Kernel(original.cubin, replace(plan, steps=steps))
+
+
+def why_illegal(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> str:
+    """Nothing if it is legal."""
+    reasons = "; ".join(family_of(schedule).violations(gemm, schedule, gpu))
+    return reasons and f"{schedule} is illegal for {gemm}: {reasons}"
 
 
 def in_parameter_order(step: Launch, names: Sequence[str]) -> Launch:

@@ -21,12 +21,12 @@ _C_TYPES = {"h": "uint16_t", "r": "uint32_t", "l": "uint64_t", "f": "float"}  # 
 
 def ptx(instruction: str, *operands: Value, **options: Value) -> None:
     """Destinations come first, and must be registers."""
-    T.evaluate(_spelt(instruction)(*operands, **options))
+    T.evaluate(_looked_up(instruction)(*operands, **options))
 
 
 @functools.cache
-def _spelt(instruction: str) -> Any:
-    """TVM searches its table for each word."""
+def _looked_up(instruction: str) -> Any:
+    """Cached, since TVM searches its table for each word of the name."""
     return T.ptx[instruction]
 
 

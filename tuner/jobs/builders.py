@@ -3,8 +3,9 @@
 import os
 import queue
 import threading
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 
 from tuner.cache import clear_leftovers
 from tuner.compiler.twins import compiled_part, from_twin
@@ -12,12 +13,13 @@ from tuner.database import Failure, Outcome
 from tuner.hardware import Gpu
 from tuner.measure.worker import Worker, WorkerDiedError, WorkerTimeoutError
 from tuner.plan import Kernel, Schedule
-from tuner.rules.families import family_of
 from tuner.workload import Gemm
 
 BUILD_TIMEOUT_S = 120.0
 MAX_SLOTS_PER_CARD = 32  # each takes about 300 MB, and one card cannot keep up with more
-REMEMBERED_BUILDS = 256  # the latest; which is several searches' worth
+REMEMBERED_BUILDS = 256  # the latest, and enough for several searches
+
+_Build = Future[Kernel | Failure]
 
 
 def slots_for(cards: int) -> int:
@@ -36,42 +38,41 @@ class Builders:
         for worker in self._workers:
             self._idle.put(worker)
         self._threads = ThreadPoolExecutor(self.slots)
-        self._twin_threads = ThreadPoolExecutor(2 * self.slots)  # which mostly wait, and so hold no slot
-        self._latest: dict[tuple[Gemm, Schedule], Future[Kernel | Failure]] = {}  # by `compiled_part`
+        self._originals: dict[tuple[Gemm, Schedule], _Build] = {}  # by `compiled_part`, the oldest first
         self._lock = threading.Lock()
 
-    def build(self, gemm: Gemm, schedule: Schedule) -> Future[Kernel | Failure]:
-        """A twin of a recent schedule takes that one's binary."""
+    def build(self, gemm: Gemm, schedule: Schedule) -> _Build:
+        """A twin of a recent schedule takes that one's binary, and holds no process while it waits for it."""
         key = gemm, compiled_part(schedule)
         with self._lock:
-            if key in self._latest and not _has_failed(self._latest[key]):
-                return self._twin_threads.submit(self._build_after, self._latest[key], gemm, schedule)
-            self._latest[key] = future = self._threads.submit(self._build, gemm, schedule)
-            if len(self._latest) > REMEMBERED_BUILDS:
-                del self._latest[next(iter(self._latest))]
-        return future
+            if (original := self._originals.get(key)) is None or _has_failed(original):
+                self._originals[key] = original = self._threads.submit(self._build, gemm, schedule)
+                if len(self._originals) > REMEMBERED_BUILDS:
+                    del self._originals[next(iter(self._originals))]
+                return original
+        twin: _Build = Future()
+        original.add_done_callback(partial(self._follow, twin, gemm, schedule))
+        return twin
 
     def close(self) -> None:
         """Ends the builds in progress. Those that wait fail at once: cancelling them would wake no `wait`."""
         for worker in self._workers:
             worker.interrupt()
         self._threads.shutdown()
-        self._twin_threads.shutdown()
         for worker in self._workers:
             worker.replace()
         clear_leftovers()
 
-    def _build_after(
-        self, twin: Future[Kernel | Failure], gemm: Gemm, schedule: Schedule
-    ) -> Kernel | Failure:
+    def _follow(self, twin: _Build, gemm: Gemm, schedule: Schedule, original: _Build) -> None:
         """Only a success is shared, since a failure may lie in the decisions that differ."""
-        with suppress(CancelledError):
-            kernel = twin.result()
-            if isinstance(kernel, Kernel) and not any(
-                family_of(schedule).violations(gemm, schedule, self._gpu)
-            ):
-                return from_twin(gemm, schedule, self._gpu, kernel)
-        return self._build(gemm, schedule)
+        if (kernel := _kernel_of(original)) is not None:
+            _settle(twin, partial(from_twin, gemm, schedule, self._gpu, kernel))
+            return
+        build = partial(self._build, gemm, schedule)
+        try:
+            self._threads.submit(_settle, twin, build)
+        except RuntimeError:  # the pool is closed, so the build fails at once
+            _settle(twin, build)
 
     def _build(self, gemm: Gemm, schedule: Schedule) -> Kernel | Failure:
         worker = self._idle.get()
@@ -83,7 +84,18 @@ class Builders:
             self._idle.put(worker)
 
 
-def _has_failed(build: Future[Kernel | Failure]) -> bool:
-    if not build.done():
-        return False
-    return build.cancelled() or build.exception() is not None or isinstance(build.result(), Failure)
+def _has_failed(build: _Build) -> bool:
+    return build.done() and _kernel_of(build) is None
+
+
+def _kernel_of(done: _Build) -> Kernel | None:
+    result = None if done.cancelled() or done.exception() else done.result()
+    return result if isinstance(result, Kernel) else None
+
+
+def _settle(future: _Build, work: Callable[[], Kernel | Failure]) -> None:
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
