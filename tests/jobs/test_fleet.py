@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 from concurrent.futures import wait
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from tuner.errors import CudaError
 from tuner.hardware import H100
 from tuner.jobs import Fleet, LocalFleet, LocalJobs, local
 from tuner.jobs.card import Card
-from tuner.measure.worker import WorkerError
+from tuner.measure.worker import Worker, WorkerError
 from tuner.runtime import devices
 from tuner.workload import Gemm
 
@@ -103,6 +104,18 @@ def test_a_process_that_the_system_refuses_is_our_error_and_names_its_card(monke
             jobs.build(GEMM, wgmma(64, 16, 64, 2)).result()
         with pytest.raises(WorkerError, match=r"^GPU 2: cannot start a worker process: .*open files"):
             jobs.measure(GEMM, 5.0).result()
+
+
+@pytest.mark.parametrize("step", ["subprocess.Popen", "tuner.measure.worker._open_log"])
+def test_a_refused_process_leaves_no_file_open(monkeypatch, step):
+    def refuse(*_, **__):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(step, refuse)
+    before = set(Path("/proc/self/fd").iterdir())
+    with pytest.raises(WorkerError, match="open files") as kept:  # its traceback holds what was made
+        Worker("builtins:dict").start()
+    assert set(Path("/proc/self/fd").iterdir()) <= before, kept
 
 
 def test_closing_wakes_whoever_waits_for_a_job_that_never_began(monkeypatch):

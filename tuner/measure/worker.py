@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import IO, Any
@@ -87,11 +87,15 @@ class Worker:
 
 class _Child:
     def __init__(self) -> None:
-        self._connection, theirs = Pipe()
-        self._lifeline, their_lifeline = Pipe()
-        self._log = _open_log()
-        descriptors = theirs.fileno(), their_lifeline.fileno()
-        with theirs, their_lifeline:
+        with ExitStack() as ours, ExitStack() as theirs:
+            descriptors = []
+
+            def pipe() -> Connection:
+                our_end, their_end = Pipe()
+                descriptors.append(theirs.enter_context(their_end).fileno())
+                return ours.enter_context(our_end)
+
+            self._connection, self._lifeline, self._log = pipe(), pipe(), ours.enter_context(_open_log())
             self.process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, *map(str, descriptors), *sys.path],
                 pass_fds=descriptors,
@@ -100,6 +104,7 @@ class _Child:
                 stderr=self._log,
                 start_new_session=True,  # Ctrl-C is for the parent, which still has results to collect
             )
+            self._files = ours.pop_all()
 
     def exchange(self, request: object, timeout_s: float) -> Any:
         try:
@@ -122,8 +127,7 @@ class _Child:
     def discard(self) -> None:
         self.kill()
         self.process.wait()
-        for resource in (self._connection, self._lifeline, self._log):
-            resource.close()
+        self._files.close()
 
     def _cause_of_death(self) -> str:
         status = self.process.wait()
