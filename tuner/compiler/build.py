@@ -2,12 +2,12 @@
 
 from tuner.compiler.codegen import Source, generate
 from tuner.compiler.nvrtc import compile_cuda
-from tuner.compiler.twins import why_illegal
 from tuner.database import Failure, Outcome
 from tuner.errors import BuildError
 from tuner.hardware import Gpu
 from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
+from tuner.rules.family import why_illegal
 from tuner.workload import Gemm
 from tuner.workload.gemm import FORMULA_COLUMNS
 
@@ -15,9 +15,10 @@ _TRIGONOMETRIC_FRAME_BYTES = 32  # in which CUDA's sine and cosine reduce a very
 
 
 def source_of(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Source:
-    if reason := why_illegal(gemm, schedule, gpu):
+    family = family_of(schedule)
+    if reason := why_illegal(family, gemm, schedule, gpu):
         raise BuildError(reason)
-    return generate(family_of(schedule).program(gemm, schedule, gpu), gpu.arch)
+    return generate(family.program(gemm, schedule, gpu), gpu.arch)
 
 
 def build(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Kernel | Failure:

@@ -8,6 +8,7 @@ from tuner.errors import BuildError
 from tuner.hardware import Gpu
 from tuner.plan import Kernel, Launch, Schedule
 from tuner.rules.families import FAMILIES, family_of
+from tuner.rules.family import why_illegal
 from tuner.workload import Gemm
 
 
@@ -19,18 +20,13 @@ def compiled_part(schedule: Schedule) -> Schedule:
 
 def from_twin(gemm: Gemm, schedule: Schedule, gpu: Gpu, original: Kernel) -> Kernel | Failure:
     """What building the schedule would give, without TVM or the compiler."""
-    if reason := why_illegal(gemm, schedule, gpu):
+    family = family_of(schedule)
+    if reason := why_illegal(family, gemm, schedule, gpu):
         return Failure(Outcome.BUILD_FAILED, f"{BuildError.__name__}: {reason}")
-    plan = family_of(schedule).plan(gemm, schedule, gpu)
+    plan = family.plan(gemm, schedule, gpu)
     orders = ([argument.name for argument in step.arguments] for step in original.plan.steps)
     steps = tuple(in_parameter_order(*pair) for pair in zip(plan.steps, orders, strict=True))
     return Kernel(original.cubin, replace(plan, steps=steps))
-
-
-def why_illegal(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> str:
-    """Nothing if it is legal."""
-    reasons = "; ".join(family_of(schedule).violations(gemm, schedule, gpu))
-    return reasons and f"{schedule} is illegal for {gemm}: {reasons}"
 
 
 def in_parameter_order(step: Launch, names: Sequence[str]) -> Launch:

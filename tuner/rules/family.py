@@ -94,3 +94,9 @@ class Family(Protocol):
 
     def trace(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> "Trace":
         """The schedule as a MetaSchedule trace."""
+
+
+def why_illegal(family: Family, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> str:
+    """Nothing if it is legal."""
+    reasons = "; ".join(family.violations(gemm, schedule, gpu))
+    return reasons and f"{schedule} is illegal for {gemm}: {reasons}"

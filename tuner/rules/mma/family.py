@@ -7,7 +7,7 @@ from tuner.errors import BuildError
 from tuner.hardware import Gpu
 from tuner.plan import Plan, Schedule
 from tuner.rules.decisions import RuleDecisions
-from tuner.rules.family import Footprint, Knobs, Program
+from tuner.rules.family import Footprint, Knobs, Program, why_illegal
 from tuner.rules.mma import launch, legality, resources, space
 from tuner.rules.mma.decisions import RULE, WIDEST_ACCESS_BYTES, Decisions
 from tuner.rules.mma.geometry import Geometry
@@ -91,6 +91,6 @@ class MmaFamily:
         return sch.trace
 
     def _legal_geometry(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Geometry:
-        if reasons := list(self.violations(gemm, schedule, gpu)):
-            raise BuildError(f"{schedule} is illegal for {gemm}: {'; '.join(reasons)}")
+        if reason := why_illegal(self, gemm, schedule, gpu):
+            raise BuildError(reason)
         return Geometry(gemm, Decisions.of(schedule))
