@@ -24,7 +24,7 @@ from tuner.database import Database, Failure
 from tuner.errors import CudaError, InputError
 from tuner.measure.floor import is_power_limited
 from tuner.plan import Schedule
-from tuner.rules.families import FAMILIES
+from tuner.rules.families import FAMILIES, completed
 from tuner.search.final import blame_the_card
 from tuner.search.ledger import Ledger
 from tuner.search.shape import ShapeSearch
@@ -93,8 +93,9 @@ def sound(gemm, result):
 
 def with_winners(gemm, gpu, entries, winners, jobs):
     """A pool's new entries."""
-    times_us = {Schedule.from_json(each["schedule"]): each["time_us"] for each in entries}
-    earlier = [Schedule.from_json(each["schedule"]) for each in entries if COUNTS[-1] in each.get("won", ())]
+    stored = {completed(Schedule.from_json(each["schedule"])): each for each in entries}
+    times_us = {schedule: each["time_us"] for schedule, each in stored.items()}
+    earlier = [schedule for schedule, each in stored.items() if COUNTS[-1] in each.get("won", ())]
     new = [each for each in dict.fromkeys(winners.values()) if each not in times_us]
     for schedule, kernel in zip(new, kernels_of(gemm, new, jobs), strict=True):
         times_us[schedule] = rounded(sound(gemm, jobs.measure(gemm, kernel).result()))

@@ -103,12 +103,12 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_the_first_write_marks_format_1_as_4_and_keeps_the_rest(path, write):
+def test_the_first_write_marks_format_1_as_5_and_keeps_the_rest(path, write):
     with Database(path) as database:
         before = contents(database)
         WRITES[write](database)
-        assert (marked_format(path), contents(database)) == (4, before)
-        assert json.loads(next(json_lines(database))) == {"kind": "header", "format": 4}
+        assert (marked_format(path), contents(database)) == (5, before)
+        assert json.loads(next(json_lines(database))) == {"kind": "header", "format": 5}
 
 
 def test_a_write_that_fails_leaves_format_1_unmarked(path):
@@ -206,3 +206,10 @@ def test_format_4_serves_each_m_from_the_record_that_it_did(tmp_path, monkeypatc
         (32, False),
     ]
     assert kernels.explain(replace(gemm, n=256, k=128, batch_invariant=True)).status == "predicted"
+
+
+def test_format_5_keeps_its_staggered_record(tmp_path):
+    with Database(released(5, tmp_path / "records.db")) as database:
+        (record,) = database.records(tuner.Gemm(16, 4096, 4096, "bfloat16", b_layout="nk"), H200)
+    assert (record.schedule.as_dict()["stagger"], len(record.kernel.cubin)) == (4, 12560)
+    assert encode_plan(record.kernel.plan)[0]

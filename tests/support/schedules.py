@@ -53,6 +53,9 @@ def wgmma_variety(dtype):
         wgmma(64, 80, 2 * k, 4, load_a=Load.COPIES, load_b=Load.COPIES, dependent_launch=1),
         wgmma(208, 256, k, 3, swap=1, consumers=2, cluster_n=2, dependent_launch=1),
         wgmma(128, 208, k, 4, consumers=2, ping_pong=1),
+        wgmma(8, 64, k, 5, swap=1, consumers=2, ping_pong=1, cluster_n=4, stagger=4, dependent_launch=1),
+        wgmma(64, 48, k, 4, cluster_m=2, cluster_n=2, group_columns=1, stagger=3),
+        wgmma(64, 32, k, 4, stream_k=1, load_a=Load.COPIES, stagger=16),
         *wgmma_for_any_n(dtype),
     ]
 
@@ -69,6 +72,7 @@ def wgmma_for_any_n(dtype):
         wgmma(48, 80, k, 3, store=Store.ELEMENTS, stream_k=1, store_buffers=1, dependent_launch=1),
         wgmma(24, 128, k, 5, swap=1, store=Store.PAIRS, load_a=Load.REPACKED, load_b=Load.REPACKED),
         wgmma(16, 64, k, 4, swap=1, split_k=6, late_release=1, dependent_launch=1),
+        wgmma(16, 32, k, 3, cluster_k=2, split_k=2, stagger=2),
     ]
 
 
@@ -94,4 +98,5 @@ def wgmma_early_loads():
         wgmma(16, 64, 64, 8, swap=1, cluster_n=4, early_steps=64, dependent_launch=1),
         wgmma(16, 64, 128, 5, swap=1, early_steps=64, cluster_k=2, dependent_launch=1),
         wgmma(128, 128, 64, 4, early_steps=4, stream_k=1, load_a=Load.REPACKED, dependent_launch=1),
+        wgmma(16, 64, 64, 4, swap=1, cluster_n=2, early_steps=8, stagger=8, dependent_launch=1),
     ]

@@ -78,6 +78,7 @@ def test_sizes_and_launch_decisions_do_not_change_the_binary():
         (wgmma(64, 64, 64, 4, load_a=Load.COPIES, cluster_m=2), "cannot share"),
         (wgmma(64, 64, 64, 4, early_steps=2), "unless B is declared constant"),
         (wgmma(64, 64, 64, 4, evict_a=3), "evict_a must be from 0 to 2"),
+        (wgmma(64, 64, 64, 4, stagger=0), "stagger must be from 1 to 16"),
         (wgmma(64, 64, 64, 4, promotion=32), "promotion must be"),
         (wgmma(64, 64, 64, 8, residents=2), "does not hold 2"),
         (wgmma(256, 256, 64, 2, consumers=2), "registers a thread"),
@@ -132,6 +133,39 @@ def test_only_a_promise_brings_early_loads_into_the_search():
     promised = Gemm(16, 4096, 4096, b_layout="nk", constant_b=True)
     assert early_steps(Gemm(16, 4096, 4096, b_layout="nk")) == {0} < early_steps(promised)
     assert isinstance(build(promised, wgmma_early_loads()[1], H100), Kernel)
+
+
+DECODE = Gemm(16, 4096, 4096, b_layout="nk")
+IN_ORDER = [
+    replace(DECODE, batch_invariant=True),
+    replace(DECODE, a_prologue="col_scale"),
+    Gemm(16, 8192, 8192, b_layout="nk", b_dtype="int8"),
+]
+
+
+@pytest.mark.parametrize(
+    ("gemm", "stagger"),
+    [
+        (DECODE, 4),
+        (Gemm(128, 4096, 8192, "int8", b_layout="nk"), 2),
+        (replace(DECODE, k=14336), 1),
+        (replace(DECODE, b_layout="kn"), 1),
+        (replace(DECODE, m=512), 1),
+        (replace(DECODE, n=64), 1),
+        *((gemm, 1) for gemm in IN_ORDER),
+    ],
+    ids=str,
+)
+def test_a_stagger_is_searched_where_blocks_would_crowd_the_memory(gemm, stagger):
+    seeds = map(Decisions.of, WGMMA.seeds(gemm, H100))
+    assert {(d.slices > 1, d.stagger) for d in seeds} - {(True, 1)} == {(False, stagger)}
+    assert WGMMA.knobs(gemm, H100)["stagger"] == ((1, 2, 4, 8) if stagger > 1 else (1,))
+
+
+@pytest.mark.parametrize("gemm", IN_ORDER, ids=str)
+def test_no_stagger_is_legal_where_the_order_of_k_matters(gemm):
+    seed = next(each for each in WGMMA.seeds(gemm, H100) if not any(WGMMA.violations(gemm, each, H100)))
+    assert "changes the order of K" in "".join(WGMMA.violations(gemm, seed.but(stagger=2), H100))
 
 
 @pytest.mark.parametrize(

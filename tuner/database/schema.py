@@ -8,7 +8,7 @@ from pathlib import Path
 from tuner.errors import DatabaseError
 
 APPLICATION_ID = int.from_bytes(b"GEMM")
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 BUSY_TIMEOUT_S = 60
 _SMALLEST_PAGE_BYTES = 512
 

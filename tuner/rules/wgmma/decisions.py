@@ -60,6 +60,7 @@ class Decisions(RuleDecisions):
     evict_c: int = Eviction.NORMAL
     early_steps: int = 0  # of a constant B, fetched before the wait: into the ring, and the rest into the L2
     fused: int = 0  # a chain's middle stays in registers; otherwise each of its links is a kernel
+    stagger: int = 1  # places along K at which neighbouring columns of tiles start, and from which they wrap
 
     @property
     def slices(self) -> int:

@@ -74,6 +74,8 @@ class WgmmaFamily:
         for load, verb in ((Load.COPIES, "copies"), (Load.REPACKED, "repacks")):
             if names := "A" * (d.load_a == load) + "B" * (d.load_b == load):
                 words.append(f"{verb} {' and '.join(names)}")
+        if d.stagger > 1:
+            words.append(f"stagger {d.stagger}")
         if d.early_steps:
             words.append("early B")
         if d.residents != 1:

@@ -19,6 +19,7 @@ TILE_ROWS = (16, 32, 48, *FULL_ROWS)
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 MAX_CLUSTER = 8
 MAX_SPLIT = 64
+MAX_STAGGER = 16
 MAX_COPIES = 64  # of a thread for one stage, all unrolled
 WGMMA_SPARE_REGISTERS = 26
 LEAST_SWIZZLE_BYTES = 32
@@ -29,6 +30,7 @@ _DOMAINS = {
     "store_buffers": range(1, 9),
     "cluster_k": range(1, MAX_CLUSTER + 1),
     "split_k": range(1, MAX_SPLIT + 1),
+    "stagger": range(1, MAX_STAGGER + 1),
     "residents": range(9),
     "early_steps": range(2**31),
     "store": range(len(Store)),
@@ -44,6 +46,11 @@ def roles(rows: int) -> list[tuple[int, int]]:
     row_blocks = ceil_div(rows, wgmma.ROWS)
     cooperative = [(consumers, 0) for consumers in (1, 2, 3) if row_blocks % consumers == 0]
     return cooperative + ([(2, 1)] if rows >= wgmma.ROWS else [])
+
+
+def may_stagger(gemm: Gemm) -> bool:
+    """Only the producer knows of it, so a consumer must not care where along K it is."""
+    return not (gemm.sums_in_order or demands_of(gemm).in_registers)
 
 
 def refusals(gemm: Gemm, gpu: Gpu) -> Iterator[str]:
@@ -119,6 +126,8 @@ def _misfits(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield "tile_k must be a multiple or a divisor of the group size"
     if gemm.sums_in_order and (d.slices > 1 or d.stream_k):
         yield "batch invariance allows no split of K"
+    if d.stagger > 1 and not may_stagger(gemm):
+        yield "a stagger changes the order of K, which batch invariance, prologues and quantised weights need"
     if gemm.promotes and d.columns > MOST_PROMOTED_COLUMNS and d.columns % (2 * wgmma.COLUMN_STEP):
         yield f"a float8 tile of more than {MOST_PROMOTED_COLUMNS} columns must halve into whole instructions"
     if d.defer_store and byte_width(gemm.out_dtype) == 1:

@@ -1,7 +1,7 @@
 """The producer, which keeps the ring full: one thread with TMA, or a warpgroup with cp.async."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 from tvm.tirx.script import builder as T
@@ -13,7 +13,7 @@ from tuner.rules.wgmma.block import Block, Ring
 from tuner.rules.wgmma.decisions import Load
 from tuner.rules.wgmma.layout import Layout
 from tuner.rules.wgmma.operand import OperandTile
-from tuner.rules.wgmma.work import Work, place_in_cluster, work_of
+from tuner.rules.wgmma.work import Work, place_in_cluster, staggered, work_of
 from tuner.workload import CHAINED
 
 
@@ -28,9 +28,10 @@ def produce(block: Block) -> None:
     a, b = ((_Copies if tile.load == Load.COPIES else _Boxes)(block, tile) for tile in layout.operands)
     early = register("early", block.early_steps) if layout.decisions.early_steps else None
     with work_of(block) as work:
+        fetched_in = staggered(layout.decisions, work)
         if early is not None:
             assert isinstance(b, _Boxes)
-            _fetch_early(b, work, early)
+            _fetch_early(b, work, early, fetched_in)
         with loop("step", work.steps) as step:
             # Peers can complete an early stage. Once it is released, a wait for it would mean the next lap.
             with _unless_early(step, early):
@@ -40,9 +41,10 @@ def produce(block: Block) -> None:
                 hopper.await_predecessor()
                 with when(block.late_release < 1):
                     hopper.release_successor()
-            a.fetch(ring.address, ring.full, work, step)
+            fetched = fetched_in(step)
+            a.fetch(ring.address, ring.full, work, fetched)
             with _unless_early(step, early):
-                b.fetch(ring.address, ring.full, work, step)
+                b.fetch(ring.address, ring.full, work, fetched)
             if layout.copies:
                 copies.arrive_after_copies(ring.full)
             ring.advance()
@@ -60,15 +62,16 @@ def produce(block: Block) -> None:
             ring.advance()
 
 
-def _fetch_early(b: "_Boxes", work: Work, early: Value) -> None:
+def _fetch_early(b: "_Boxes", work: Work, early: Value, fetched_in: Callable[[Value], Value]) -> None:
     """Leaves in `early` how many stages have their B."""
     block, layout = b.block, b.block.layout
     with loop("early_step", T.min(early, work.steps)) as step, T.If(step < layout.decisions.stages):
         with T.Then():
             _expect_boxes(block, block.full_barrier(step))
-            b.fetch(block.shared + u32(step * layout.stage_bytes), block.full_barrier(step), work, step)
+            stage = block.shared + u32(step * layout.stage_bytes)
+            b.fetch(stage, block.full_barrier(step), work, fetched_in(step))
         with T.Else():
-            b.prefetch(work, step)
+            b.prefetch(work, fetched_in(step))
     assign(early, T.min(early, layout.decisions.stages))
 
 

@@ -13,8 +13,8 @@ from tuner.rules.wgmma.decisions import Decisions, Load, Store
 from tuner.rules.wgmma.layout import Layout
 from tuner.rules.wgmma.legality import FULL_ROWS, MULTICASTS, TILE_ROWS, roles
 from tuner.rules.wgmma.operand import instruction_of
-from tuner.rules.wgmma.space import LEAST_SLICE_STEPS, STAGES, knobs, up_to_cover
-from tuner.workload import DTYPE_BITS, Gemm, byte_width
+from tuner.rules.wgmma.space import LEAST_SLICE_STEPS, STAGES, knobs, streams_from_memory, up_to_cover
+from tuner.workload import Gemm, byte_width
 
 ROUND_WIDTHS = (8, 16, 32, 64, 128, 192, 256)
 FITTED_WIDTHS = 4  # for each height and cluster
@@ -26,6 +26,7 @@ WIDEST_COLUMNS = (200, 208)  # beside 256 rows, for which only plain products ha
 WAVE_ROWS = 2048  # a wave of tiles is then close to square, which keeps its inputs smallest
 MOST_STAGES = 16
 IDLE_SHARE_TO_STREAM = 0.1
+FEW_ROWS, STAGGER_OF_FEW_ROWS, STAGGER_OF_MORE = 32, 4, 2
 
 
 def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
@@ -35,8 +36,7 @@ def seeds(gemm: Gemm, gpu: Gpu) -> Iterator[Decisions]:
 class _Seeds:
     def __init__(self, gemm: Gemm, gpu: Gpu) -> None:
         self._gemm, self._gpu, self._choices = gemm, gpu, knobs(gemm, gpu)
-        math_us = gpu.math_us(gemm.flops, DTYPE_BITS[gemm.dtype])
-        self._streams_from_memory = gpu.memory_us(gemm.bytes_moved) > math_us
+        self._streams_from_memory = streams_from_memory(gemm, gpu)
 
     def all(self) -> Iterator[Decisions]:
         choices = self._choices
@@ -184,7 +184,13 @@ class _Seeds:
             dependent_launch=1,
             promotion=256 if self._streams_from_memory else 128,
             early_steps=min(steps for steps in choices["early_steps"] if steps >= stages) if is_early else 0,
+            stagger=self._stagger(d),
         )
+
+    def _stagger(self, d: Decisions) -> int:
+        """The blocks of a split start at several places already."""
+        wanted = STAGGER_OF_FEW_ROWS if self._gemm.m <= FEW_ROWS else STAGGER_OF_MORE
+        return wanted if d.slices == 1 and wanted in self._choices["stagger"] else 1
 
     def _blocks(self, d: Decisions) -> int:
         return self._gemm.batch * math.prod(d.cluster_tiles(self._gemm.m, self._gemm.width)) * d.sharers

@@ -6,14 +6,18 @@ from tuner.plan import ceil_div
 from tuner.rules.family import Knobs
 from tuner.rules.wgmma.decisions import Eviction, Load, Store
 from tuner.rules.wgmma.demands import demands_of
-from tuner.rules.wgmma.legality import FULL_ROWS, TILE_ROWS
+from tuner.rules.wgmma.legality import FULL_ROWS, TILE_ROWS, may_stagger
 from tuner.rules.wgmma.operand import instruction_of, stored_inputs
-from tuner.workload import Gemm, byte_width
+from tuner.workload import DTYPE_BITS, Gemm, byte_width
 
 STAGES = (2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24)
 CLUSTER_SPLITS = (1, 2, 3, 4, 8)
 WORKSPACE_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 EARLY_STEPS = (0, 2, 4, 8, 16, 32, 64)
+STAGGERS = (1, 2, 4, 8)
+# On an H200, blocks that read the same columns of rows so far apart get up to 7% less from the memory.
+CROWDED_PITCH_BYTES = 8192
+LEAST_N_TO_AN_M = 8  # for a stagger, under which blocks no longer ask for a part of A at the same time
 LARGEST_TILE_AREA = 128 * 256
 LEAST_SLICE_STEPS = 2  # a shorter slice spends more on its partial sums than on its products
 
@@ -60,8 +64,19 @@ def knobs(gemm: Gemm, gpu: Gpu) -> Knobs:
         "promotion": (128, 256),
         "fused": (gemm.chain is not None,),
         "early_steps": EARLY_STEPS if gemm.constant_b else (0,),
+        "stagger": STAGGERS if _is_crowded(gemm, gpu) and may_stagger(gemm) else (1,),
     }
     return {name: tuple(map(int, values)) for name, values in choices.items()}
+
+
+def streams_from_memory(gemm: Gemm, gpu: Gpu) -> bool:
+    return gpu.memory_us(gemm.bytes_moved) > gpu.math_us(gemm.flops, DTYPE_BITS[gemm.dtype])
+
+
+def _is_crowded(gemm: Gemm, gpu: Gpu) -> bool:
+    _, b = stored_inputs(gemm)
+    waits_for_b = streams_from_memory(gemm, gpu) and gemm.n >= LEAST_N_TO_AN_M * gemm.m
+    return waits_for_b and b.k_contiguous and b.row_bytes % CROWDED_PITCH_BYTES == 0
 
 
 def _loads(possible: tuple[Load, ...], row_bytes: int) -> tuple[Load, ...]:

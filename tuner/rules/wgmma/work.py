@@ -1,6 +1,6 @@
 """A block's loop over its work: whole tiles, a slice of one tile, or stream-K's share of the last ones."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import NamedTuple
 
@@ -70,6 +70,17 @@ def _streamed(block: Block, whole: Value) -> Iterator[Work]:
             assign(reached, reached + steps)
         assign(whole, whole + order.clusters)
         yield Work(tile, *corner(block.layout, order, tile, block.rank), first_step, steps)
+
+
+def staggered(d: Decisions, work: Work) -> Callable[[Value], Value]:
+    """Which of the work's steps is fetched in each turn. A cluster's blocks agree, since they share tiles."""
+    if d.stagger == 1:
+        return lambda turn: turn
+    column = T.truncdiv(work.left, d.tile_n * d.cluster_n)
+    start = register("start", T.truncdiv(T.truncmod(column, d.stagger) * work.steps, d.stagger))
+    return lambda turn: register(
+        "staggered", turn + start - T.Select(turn + start < work.steps, 0, work.steps)
+    )
 
 
 def place_in_cluster(d: Decisions, rank: Value) -> tuple[Value, Value]:
