@@ -64,7 +64,8 @@ def test_every_shape_has_a_record_first_and_a_crowd_shares_one_whole_search(db):
     assert again.events == []
 
 
-def test_a_whole_searchs_winner_is_offered_to_the_sizes_around_it(db):
+def test_a_whole_searchs_winner_is_offered_to_the_sizes_around_it(db, monkeypatch):
+    monkeypatch.setattr("tuner.search.brief.PROMISING", 100)  # the estimate may dislike the last trial
     leader, jobs = Gemm(40, 256, 256), Diary()
     late = []  # what only the whole search finds is far faster, at every M
 
@@ -75,8 +76,8 @@ def test_a_whole_searchs_winner_is_offered_to_the_sizes_around_it(db):
 
     jobs.on_measure = jobs.on_final = time_us
     results = tune(db, [*CROWDS[:8], LONER], jobs, trials=TRIALS)
-    takers = {each.gemm.m for each in results if each.time_us == 1.0}
-    assert {40} < takers <= set(range(24, 65))
+    takers = {each.gemm.m for each in results if each.time_us == 1.0 and each.gemm != LONER}
+    assert takers == set(range(24, 65, 8))
 
 
 @pytest.mark.parametrize("earlier", [{"trials": 1}, {"trials": 9, "rules": "mma"}], ids=str)

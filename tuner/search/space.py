@@ -176,9 +176,13 @@ class Space:
         return self._repaired(Schedule.of(schedule.rule, decisions))
 
     def cross(self, first: Schedule, second: Schedule, random: Random) -> Schedule | None:
-        """Each decision from either parent. They must be of one family."""
+        """Each decision from either parent. They must be of one family.
+
+        Only a difference draws a number, so a new decision leaves alone the searches that do not vary it.
+        """
         pairs = zip(first.decisions, second.decisions, strict=True)
-        return self._repaired(Schedule(first.rule, tuple(map(random.choice, pairs))))
+        chosen = (one if one == other else random.choice((one, other)) for one, other in pairs)
+        return self._repaired(Schedule(first.rule, tuple(chosen)))
 
     def _repaired(self, schedule: Schedule) -> Schedule | None:
         """Most changes that are illegal only overfill shared memory, which a shorter ring cures."""
