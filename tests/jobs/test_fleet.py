@@ -3,6 +3,7 @@
 import errno
 import functools
 import os
+import threading
 from concurrent.futures import wait
 from pathlib import Path
 
@@ -78,11 +79,13 @@ def test_with_no_card_the_lanes_only_build(monkeypatch):
 
 
 @pytest.mark.parametrize("eager", [False, True])
-def test_a_run_that_measures_starts_its_cards_process_with_its_first_build(monkeypatch, eager):
-    starts = []
+def test_a_run_that_measures_starts_its_processes_with_its_first_build(monkeypatch, eager):
+    with_cores(monkeypatch, 3)
+    starts, together = [], threading.Barrier(4, timeout=30)
 
-    def failing_start(_):
-        starts.append(1)
+    def failing_start(worker):
+        starts.append(worker)
+        together.wait()
         raise CudaError("planted")
 
     monkeypatch.setattr("tuner.jobs.builders.Builders.build", lambda *_: None)
@@ -91,7 +94,7 @@ def test_a_run_that_measures_starts_its_cards_process_with_its_first_build(monke
         for _ in range(2):
             jobs.build(GEMM, wgmma(64, 16, 64, 2))
         assert jobs.measure(GEMM, "ten_and_ordinal").result() == 12.0
-    assert len(starts) == eager
+    assert len(set(starts)) == len(starts) == 4 * eager
 
 
 def test_a_process_that_the_system_refuses_is_our_error_and_names_its_card(monkeypatch):

@@ -3,8 +3,9 @@
 import os
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 
 from tuner.cache import clear_leftovers
@@ -54,6 +55,11 @@ class Builders:
         original.add_done_callback(partial(self._follow, twin, gemm, schedule))
         return twin
 
+    def warm(self) -> None:
+        """Starts the processes that are idle. If one fails to, its first build tries again and tells."""
+        for _ in self._workers:
+            self._threads.submit(self._start_one)
+
     def close(self) -> None:
         """Ends the builds in progress. Those that wait fail at once: cancelling them would wake no `wait`."""
         for worker in self._workers:
@@ -74,12 +80,22 @@ class Builders:
         except RuntimeError:  # the pool is closed, so the build fails at once
             _settle(twin, build)
 
+    def _start_one(self) -> None:
+        with self._idle_worker() as worker:
+            worker.start()
+
     def _build(self, gemm: Gemm, schedule: Schedule) -> Kernel | Failure:
+        with self._idle_worker() as worker:
+            try:
+                return worker.call("build", gemm, schedule, self._gpu, timeout_s=BUILD_TIMEOUT_S)
+            except (WorkerDiedError, WorkerTimeoutError) as error:
+                return Failure(Outcome.ABORTED, str(error))
+
+    @contextmanager
+    def _idle_worker(self) -> Iterator[Worker]:
         worker = self._idle.get()
         try:
-            return worker.call("build", gemm, schedule, self._gpu, timeout_s=BUILD_TIMEOUT_S)
-        except (WorkerDiedError, WorkerTimeoutError) as error:
-            return Failure(Outcome.ABORTED, str(error))
+            yield worker
         finally:
             self._idle.put(worker)
 

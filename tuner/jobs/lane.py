@@ -15,7 +15,7 @@ class Lane:
     """It closes neither, since others may share the builders. Without a card it only builds."""
 
     def __init__(self, builders: Builders, card: Card | None, eager: bool = True) -> None:
-        """With `eager`, the measuring process starts during the first build, and not after it."""
+        """With `eager`, the first build starts the measuring process and the other builders too."""
         self._builders, self._card, self._cold = builders, card, card if eager else None
         self.build_slots, self.card = builders.slots, ""
 
@@ -23,6 +23,7 @@ class Lane:
         if (card := self._cold) is not None:
             self._cold = None
             card.warm()
+            self._builders.warm()
         return self._builders.build(gemm, schedule)
 
     def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:

@@ -3,6 +3,7 @@
 import functools
 import statistics
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from tuner.measure.gate import Gate
 from tuner.measure.harness import Harness
 from tuner.measure.stopwatch import Stopwatch
 from tuner.runtime.devices import gpu_at
+from tuner.runtime.native.build import launcher_path
 from tuner.workload import Gemm
 
 DIP_MARGIN = 1.04  # over the lower quartile
@@ -38,7 +40,9 @@ class Bench:
 
     def __init__(self, ordinal: int) -> None:
         self._gpu = gpu_at(ordinal)
-        self._harness = Harness(Device(ordinal), self._gpu)
+        with ThreadPoolExecutor(1) as meanwhile:
+            meanwhile.submit(launcher_path)  # a checkout compiles it. If that fails, the first launch tells
+            self._harness = Harness(Device(ordinal), self._gpu)
         self._memory = ExitStack()
         self._gemm: Gemm | None = None
 
