@@ -1,10 +1,12 @@
 """Searches of workloads that meet the power limit."""
 
+from dataclasses import replace
+
 import pytest
 
 from tests.support.fake_jobs import MACHINE, FakeJobs
 from tests.support.schedules import wgmma
-from tuner.database import Database
+from tuner.database import Database, Failure, Outcome
 from tuner.hardware import H100
 from tuner.rules.families import FAMILIES
 from tuner.search.budget import Budget
@@ -51,6 +53,31 @@ def test_a_third_of_a_long_search_is_left_for_the_final(db):
         limited, unlimited = (ledger_of(database, gemm) for gemm in (LIMITED, UNLIMITED))
         assert [trials_left(limited, trials) for trials in (16, 64, 80, 128, 300)] == [16, 64, 64, 85, 200]
         assert trials_left(unlimited, 128) == 128
+
+
+@pytest.mark.parametrize(
+    ("gemm", "limits"),
+    [
+        (replace(LIMITED, epilogue="bias+gelu"), [16, 32, 48, 112]),
+        (replace(LIMITED, a_prologue="silu"), [16, 32, 48, 112]),
+        (replace(LIMITED, chain=4096), [16, 32, 48, 112]),
+        (replace(LIMITED, epilogue="bias+relu"), [16, 64, 85, 200]),
+        (replace(UNLIMITED, epilogue="bias+gelu"), [16, 64, 128, 300]),
+    ],
+    ids=str,
+)
+def test_slow_builds_leave_more_for_the_final(db, gemm, limits):
+    with Database(db, create=True) as database:
+        assert [trials_left(ledger_of(database, gemm), trials) for trials in (16, 64, 128, 300)] == limits
+
+
+@pytest.mark.parametrize(("failed", "left"), [(5, 43), (40, 32)])
+def test_a_slow_build_that_fails_is_replaced_only_to_keep_a_short_search(db, failed, left):
+    with Database(db, create=True) as database:
+        ledger = ledger_of(database, replace(LIMITED, epilogue="gelu"))
+        for group in range(failed):
+            ledger.add(LARGE.but(group_m=1 + group), Failure(Outcome.REJECTED, "spills"))
+        assert trials_left(ledger, 128) == left
 
 
 @pytest.mark.parametrize(("time_us", "runners"), [(200, 14), (900, 10), (5000, 7)])

@@ -9,6 +9,9 @@ from tuner.plan import Kernel, Schedule
 from tuner.search.descent import LAST_SHARE, has_converged, is_stalled, lead_of, untried_neighbours
 from tuner.search.evolution import Evolution
 from tuner.search.ledger import Ledger
+from tuner.workload import Gemm
+from tuner.workload.accuracy import bound
+from tuner.workload.gemm import FORMULA_COLUMNS
 
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
@@ -16,6 +19,8 @@ MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
 TRIALS_TO_A_SLOT, LEAST_BATCH = 4, 4
 # At the power limit, short timings soon cannot tell the leaders apart, and the final needs the time.
 POWER_LIMITED_SHARE, UNCUT_TRIALS = 2 / 3, 64
+# Where builds are slow too, there is time for about two rounds of them, so a failed one is not replaced.
+SLOW_BUILD_SHARE, UNCUT_SLOW_TRIALS = 3 / 8, 32
 _POLL_S = 0.05  # how soon a deadline or an interrupt is noticed
 
 
@@ -23,9 +28,17 @@ def trials_left(ledger: Ledger, trials: int) -> int:
     """Builds that keep failing end a search too."""
     if ledger.unbuilt >= max(trials, MIN_UNBUILT_LIMIT):
         return 0
-    if ledger.space.is_power_limited:
+    if ledger.space.is_power_limited and builds_slowly(ledger.gemm):
+        trials = max(int(SLOW_BUILD_SHARE * trials) - ledger.unbuilt, min(trials, UNCUT_SLOW_TRIALS))
+    elif ledger.space.is_power_limited:
         trials = max(int(POWER_LIMITED_SHARE * trials), min(trials, UNCUT_TRIALS))
     return max(trials - ledger.measured, 0)
+
+
+def builds_slowly(gemm: Gemm) -> bool:
+    """A function such as GELU is unrolled over a whole tile, and a chain has two products to compile."""
+    operations = {node.op for column in FORMULA_COLUMNS for node in gemm.formula(column).nodes}
+    return gemm.chain is not None or any(bound(op, fast_math=False) for op in operations)
 
 
 def is_over(ledger: Ledger, trials: int) -> bool:
