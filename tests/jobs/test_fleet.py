@@ -97,6 +97,16 @@ def test_a_run_that_measures_starts_its_processes_with_its_first_build(monkeypat
     assert len(set(starts)) == len(starts) == 4 * eager
 
 
+def test_a_lane_starts_no_more_builders_than_it_can_use(monkeypatch):
+    with_cores(monkeypatch, 192)
+    starts = []
+    monkeypatch.setattr("tuner.jobs.builders.Builders.build", lambda *_: None)
+    monkeypatch.setattr("tuner.measure.worker.Worker.start", lambda worker: starts.append(worker))
+    with LocalFleet(H100, [0, 1, 2, 3]) as fleet:
+        fleet.take().build(GEMM, wgmma(64, 16, 64, 2))
+    assert len(starts) == 1 + 32
+
+
 def test_a_process_that_the_system_refuses_is_our_error_and_names_its_card(monkeypatch):
     def refuse(*_, **__):
         raise OSError(errno.EMFILE, "Too many open files")

@@ -55,9 +55,9 @@ class Builders:
         original.add_done_callback(partial(self._follow, twin, gemm, schedule))
         return twin
 
-    def warm(self) -> None:
-        """Starts the processes that are idle. If one fails to, its first build tries again and tells."""
-        for _ in self._workers:
+    def warm(self, count: int) -> None:
+        """Starts so many processes. If one fails to, its first build tries again and tells."""
+        for _ in range(count):
             self._threads.submit(self._start_one)
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ class Lane:
     """It closes neither, since others may share the builders. Without a card it only builds."""
 
     def __init__(self, builders: Builders, card: Card | None, eager: bool = True) -> None:
-        """With `eager`, the first build starts the measuring process and the other builders too."""
+        """With `eager`, the first build starts the measuring process and the lane's builders too."""
         self._builders, self._card, self._cold = builders, card, card if eager else None
         self.build_slots, self.card = builders.slots, ""
 
@@ -23,7 +23,7 @@ class Lane:
         if (card := self._cold) is not None:
             self._cold = None
             card.warm()
-            self._builders.warm()
+            self._builders.warm(self.build_slots)
         return self._builders.build(gemm, schedule)
 
     def measure(self, gemm: Gemm, kernel: Kernel) -> Future[float | Failure]:
