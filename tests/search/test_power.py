@@ -1,6 +1,9 @@
 """Searches of workloads that meet the power limit."""
 
+from concurrent.futures import Future
 from dataclasses import replace
+from random import Random
+from unittest.mock import Mock
 
 import pytest
 
@@ -11,9 +14,11 @@ from tuner.hardware import H100
 from tuner.rules.families import FAMILIES
 from tuner.search.budget import Budget
 from tuner.search.descent import lead_of
-from tuner.search.explore import trials_left
+from tuner.search.evolution import Evolution
+from tuner.search.explore import Explorer, trials_left
 from tuner.search.finalists import brief_finalists, finalists
 from tuner.search.ledger import Ledger
+from tuner.search.model import CostModel
 from tuner.search.space import Space
 from tuner.workload import Gemm
 
@@ -78,6 +83,15 @@ def test_a_slow_build_that_fails_is_replaced_only_to_keep_a_short_search(db, fai
         for group in range(failed):
             ledger.add(LARGE.but(group_m=1 + group), Failure(Outcome.REJECTED, "spills"))
         assert trials_left(ledger, 128) == left
+
+
+@pytest.mark.parametrize(("epilogue", "chosen"), [("", 42), ("gelu", 24)])
+def test_many_cores_leave_half_of_a_cut_search_to_learn_from_the_rest(db, epilogue, chosen):
+    jobs = Mock(build_slots=32, build=Mock(side_effect=lambda *_: Future()))
+    with Database(db, create=True) as database:
+        ledger = ledger_of(database, replace(LIMITED, epilogue=epilogue))
+        Explorer(ledger, jobs, 128, Evolution(ledger.space, CostModel([], 0), Random(0)), (), ())
+    assert jobs.build.call_count == chosen
 
 
 @pytest.mark.parametrize(("time_us", "runners"), [(200, 14), (900, 10), (5000, 7)])

@@ -9,6 +9,7 @@ from tuner.plan import Kernel, Schedule
 from tuner.search.descent import LAST_SHARE, has_converged, is_stalled, lead_of, untried_neighbours
 from tuner.search.evolution import Evolution
 from tuner.search.ledger import Ledger
+from tuner.search.space import Space
 from tuner.workload import Gemm
 from tuner.workload.accuracy import bound
 from tuner.workload.gemm import FORMULA_COLUMNS
@@ -16,7 +17,7 @@ from tuner.workload.gemm import FORMULA_COLUMNS
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
 # A short search leaves cores idle, or it would have chosen every candidate before the first result.
-TRIALS_TO_A_SLOT, LEAST_BATCH = 4, 4
+TRIALS_TO_A_SLOT, CUT_TRIALS_TO_A_SLOT, LEAST_BATCH = 4, 3, 4
 # At the power limit, short timings soon cannot tell the leaders apart, and the final needs the time.
 POWER_LIMITED_SHARE, UNCUT_TRIALS = 2 / 3, 64
 # Where builds are slow too, there is time for about two rounds of them, so a failed one is not replaced.
@@ -28,14 +29,18 @@ def trials_left(ledger: Ledger, trials: int) -> int:
     """Builds that keep failing end a search too."""
     if ledger.unbuilt >= max(trials, MIN_UNBUILT_LIMIT):
         return 0
-    if ledger.space.is_power_limited and builds_slowly(ledger.gemm):
-        trials = max(int(SLOW_BUILD_SHARE * trials) - ledger.unbuilt, min(trials, UNCUT_SLOW_TRIALS))
-    elif ledger.space.is_power_limited:
-        trials = max(int(POWER_LIMITED_SHARE * trials), min(trials, UNCUT_TRIALS))
-    return max(trials - ledger.measured, 0)
+    return max(_limit(ledger.space, trials, ledger.unbuilt) - ledger.measured, 0)
 
 
-def builds_slowly(gemm: Gemm) -> bool:
+def _limit(space: Space, trials: int, unbuilt: int = 0) -> int:
+    if not space.is_power_limited:
+        return trials
+    if _builds_slowly(space.gemm):
+        return max(int(SLOW_BUILD_SHARE * trials) - unbuilt, min(trials, UNCUT_SLOW_TRIALS))
+    return max(int(POWER_LIMITED_SHARE * trials), min(trials, UNCUT_TRIALS))
+
+
+def _builds_slowly(gemm: Gemm) -> bool:
     """A function such as GELU is unrolled over a whole tile, and a chain has two products to compile."""
     operations = {node.op for column in FORMULA_COLUMNS for node in gemm.formula(column).nodes}
     return gemm.chain is not None or any(bound(op, fast_math=False) for op in operations)
@@ -59,6 +64,8 @@ class Explorer:
     ) -> None:
         self.kernels: dict[Schedule, Kernel] = {}
         self._ledger, self._jobs, self._trials, self._evolution = ledger, jobs, trials, evolution
+        filled = min(trials // TRIALS_TO_A_SLOT, _limit(ledger.space, trials) // CUT_TRIALS_TO_A_SLOT)
+        self._most_slots = max(filled, LEAST_BATCH)
         self._pending: dict[Future[Any], Schedule] = {}
         for schedule in ledger.trials:
             evolution.take(schedule)
@@ -94,7 +101,7 @@ class Explorer:
     def _refill(self) -> None:
         """Keeps a batch more in flight than there are cores, so that none waits for the model."""
         ledger, evolution = self._ledger, self._evolution
-        slots = min(self._jobs.build_slots, max(self._trials // TRIALS_TO_A_SLOT, LEAST_BATCH))
+        slots = min(self._jobs.build_slots, self._most_slots)
         if not self._wanted or len(self._pending) > slots:
             return
         count = min(self._wanted, slots + max(slots // 2, LEAST_BATCH) - len(self._pending))
