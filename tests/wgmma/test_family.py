@@ -151,7 +151,7 @@ IN_ORDER = [
         (replace(DECODE, k=14336), 1),
         (replace(DECODE, b_layout="kn"), 1),
         (replace(DECODE, m=512), 1),
-        (replace(DECODE, n=64), 1),
+        (replace(DECODE, n=256), 1),
         *((gemm, 1) for gemm in IN_ORDER),
     ],
     ids=str,

@@ -75,7 +75,7 @@ def streams_from_memory(gemm: Gemm, gpu: Gpu) -> bool:
 
 def _is_crowded(gemm: Gemm, gpu: Gpu) -> bool:
     _, b = stored_inputs(gemm)
-    waits_for_b = streams_from_memory(gemm, gpu) and gemm.n >= LEAST_N_TO_AN_M * gemm.m
+    waits_for_b = streams_from_memory(gemm, gpu) and gemm.width >= LEAST_N_TO_AN_M * max(gemm.m, wgmma.ROWS)
     return waits_for_b and b.k_contiguous and b.row_bytes % CROWDED_PITCH_BYTES == 0
 
 
