@@ -9,7 +9,7 @@ from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
 from tuner.rules.family import why_illegal
 from tuner.workload import Gemm
-from tuner.workload.gemm import FORMULA_COLUMNS
+from tuner.workload.gemm import operations_of
 
 _TRIGONOMETRIC_FRAME_BYTES = 32  # in which CUDA's sine and cosine reduce a very large argument
 
@@ -37,5 +37,4 @@ def build(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Kernel | Failure:
 
 
 def _allowed_frame_bytes(gemm: Gemm) -> int:
-    operations = {node.op for column in FORMULA_COLUMNS for node in gemm.formula(column).nodes}
-    return _TRIGONOMETRIC_FRAME_BYTES if operations & {"sin", "cos"} else 0
+    return _TRIGONOMETRIC_FRAME_BYTES if operations_of(gemm) & {"sin", "cos"} else 0

@@ -12,7 +12,7 @@ from tuner.search.ledger import Ledger
 from tuner.search.space import Space
 from tuner.workload import Gemm
 from tuner.workload.accuracy import bound
-from tuner.workload.gemm import FORMULA_COLUMNS
+from tuner.workload.gemm import operations_of
 
 MIN_UNBUILT_LIMIT = 16
 MOST_ADOPTED, TRIALS_TO_AN_ADOPTION = 4, 4
@@ -42,8 +42,7 @@ def _limit(space: Space, trials: int, unbuilt: int = 0) -> int:
 
 def _builds_slowly(gemm: Gemm) -> bool:
     """A function such as GELU is unrolled over a whole tile, and a chain has two products to compile."""
-    operations = {node.op for column in FORMULA_COLUMNS for node in gemm.formula(column).nodes}
-    return gemm.chain is not None or any(bound(op, fast_math=False) for op in operations)
+    return gemm.chain is not None or any(bound(op, fast_math=False) for op in operations_of(gemm))
 
 
 def is_over(ledger: Ledger, trials: int) -> bool:

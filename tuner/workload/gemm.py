@@ -262,6 +262,11 @@ def resized(gemm: Gemm, m: int, n: int, k: int, batch: int, count: int) -> Gemm:
     return copy
 
 
+def operations_of(gemm: Gemm) -> set[str]:
+    """In any of its formulas."""
+    return {node.op for column in FORMULA_COLUMNS for node in gemm.formula(column).nodes}
+
+
 def late_columns_last(row: dict[str, Any]) -> dict[str, Any]:
     """Moves the columns from `constant_b` on behind all else, for programs that read by position."""
     return {name: row[name] for name in sorted(row, key=lambda name: name in _LATE_COLUMNS)}
