@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from random import Random
 
 import numpy as np
@@ -81,3 +83,18 @@ def test_moves_stay_legal_and_no_estimate_is_under_the_floor(gemm, gpu):
         for schedule in filter(None, [child, space.cross(seed, child, random), *space.neighbours(seed)]):
             assert space.is_legal(schedule)
             assert features_of(gemm, schedule, gpu).estimate_us > floor_us(gemm, gpu)
+
+
+def test_scoring_and_refitting_start_no_threads_to_spin_beside_the_builders():
+    seeds = list(Space(GEMM, H100, list(FAMILIES.values())).seeds())[:100]
+    features, threads = [features_of(GEMM, each, H100) for each in seeds], Path("/proc/self/task")
+    samples, prior = [Sample(each, each.estimate_us) for each in features], prior_for_predicting(H100)
+
+    def new_threads():
+        before, model = set(threads.iterdir()), CostModel([samples], 0, prior)
+        model.refit(samples)
+        model.scores(features)
+        return set(threads.iterdir()) - before
+
+    with ThreadPoolExecutor(1) as thread:  # OpenMP keeps a team for each thread, so a new one has none
+        assert thread.submit(new_threads).result() == set()

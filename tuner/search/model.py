@@ -114,7 +114,9 @@ class CostModel:
 
 
 def _corrected(scores: np.ndarray, trees: xgboost.Booster, matrix: np.ndarray) -> np.ndarray:
-    return np.asarray(trees.inplace_predict(matrix, base_margin=scores, predict_type="margin"))
+    """XGBoost would convert float64 scores on every core, whatever `nthread` is, and leave each spinning."""
+    margins = scores.astype(np.float32)
+    return np.asarray(trees.inplace_predict(matrix, base_margin=margins, predict_type="margin"))
 
 
 def _matrix(features: Sequence[Features]) -> np.ndarray:
