@@ -14,7 +14,7 @@ from tests.benchmarks.collect_trials import WORKLOADS, collect
 from tests.benchmarks.search_pools import FINALISTS, save, search, search_all
 from tests.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
-from tests.support.schedules import mma
+from tests.support.schedules import mma, wgmma
 from tuner.api.model import evaluate
 from tuner.compiler.build import source_of
 from tuner.database import Failure, Outcome
@@ -82,6 +82,13 @@ def test_a_pool_outlasts_a_version_of_a_family_that_left_its_kernels_alone(tmp_p
     log.environments["mma"]["generator"] = 2
     log.add_pool(gemm, [{"schedule": mma().to_json(), "time_us": 5.0}])
     assert (Log(path, replace(MACHINE, driver=driver), "pool_trial").pool_of(gemm) is not None) == stands
+
+
+def test_a_trial_from_before_a_decision_counts_as_done(tmp_path):
+    path, schedule = tmp_path / "trials.jsonl", wgmma(64, 64, 64, 4)
+    older = replace(schedule, decisions=tuple(each for each in schedule.decisions if each[0] != "stagger"))
+    Log(path, MACHINE, "trial").add_trial(GEMMS[0], older, 5.0)
+    assert older != schedule and Log(path, MACHINE, "trial").times_us == {GEMMS[0]: {schedule: 5.0}}
 
 
 def test_collecting_stops_with_its_budget_and_goes_on_past_a_torn_line(tmp_path):
