@@ -13,11 +13,9 @@ from tuner.api.machine import find_machine
 from tuner.database import Failure, Outcome
 from tuner.errors import CudaError, InputError, TunerError
 from tuner.jobs import LocalJobs
-from tuner.plan import Schedule
-from tuner.rules.families import completed
 from tuner.search.budget import Budget
 from tuner.search.features import features_of
-from tuner.search.pools import POOL_VERSION, is_comparable
+from tuner.search.pools import POOL_VERSION, is_comparable, stored_schedule
 from tuner.workload import Gemm, byte_width
 
 POLL_S = 0.05
@@ -79,7 +77,7 @@ class Log:
             if row["environments"] == self.environments or self._is_like_todays_pool(row):
                 self.rows[gemm].append(row)
         elif row["environment"] == self.environments[row["schedule"]["rule"]] and row["outcome"] != "aborted":
-            self.times_us[gemm][completed(Schedule.from_json(row["schedule"]))] = row["time_us"]
+            self.times_us[gemm][stored_schedule(row["schedule"])] = row["time_us"]
 
     def _is_like_todays_pool(self, row):
         """An earlier version of a rule family may have had the same kernels for it."""

@@ -23,10 +23,10 @@ from tuner.api.model import COUNTS
 from tuner.database import Database, Failure
 from tuner.errors import CudaError, InputError
 from tuner.measure.floor import is_power_limited
-from tuner.plan import Schedule
-from tuner.rules.families import FAMILIES, completed
+from tuner.rules.families import FAMILIES
 from tuner.search.final import blame_the_card
 from tuner.search.ledger import Ledger
+from tuner.search.pools import stored_schedule
 from tuner.search.shape import ShapeSearch
 from tuner.search.space import Space
 
@@ -93,7 +93,7 @@ def sound(gemm, result):
 
 def with_winners(gemm, gpu, entries, winners, jobs):
     """A pool's new entries."""
-    stored = {completed(Schedule.from_json(each["schedule"])): each for each in entries}
+    stored = {stored_schedule(each["schedule"]): each for each in entries}
     times_us = {schedule: each["time_us"] for schedule, each in stored.items()}
     earlier = [schedule for schedule, each in stored.items() if COUNTS[-1] in each.get("won", ())]
     new = [each for each in dict.fromkeys(winners.values()) if each not in times_us]

@@ -99,7 +99,7 @@ class _Reader:
         key = (str(row["workload"]), str(row["gpu"]), *tools)
         if key not in self.searched:
             self.searched[key] = _empty_pool(row)
-        times_us, schedule = self.searched[key].times_us, _schedule(row["schedule"])
+        times_us, schedule = self.searched[key].times_us, stored_schedule(row["schedule"])
         if row["time_us"] is not None:
             times_us[schedule] = _time_us(row["time_us"])
         elif row["outcome"] != "aborted":  # a final can overturn the first trial
@@ -111,7 +111,7 @@ class _Reader:
         if not is_comparable(row, [each["schedule"] for each in row["entries"]], row["environments"]):
             self.outdated += 1
             return
-        pool, entries = _empty_pool(row), {_schedule(each["schedule"]): each for each in row["entries"]}
+        pool, entries = _empty_pool(row), {stored_schedule(each["schedule"]): each for each in row["entries"]}
         pool.times_us = {schedule: _time_us(each["time_us"]) for schedule, each in entries.items()}
         finals = {s: _time_us(each["final_us"]) for s, each in entries.items() if "final_us" in each}
         # A final may be sustained, and so slower throughout. It orders its finalists, on the others' scale.
@@ -140,7 +140,7 @@ def _is_made_alike(rule: str, version: int, row: _Json, schedules: Sequence[_Jso
     family = FAMILIES[rule]
     if version not in _LIKE_GENERATORS.get((rule, family.version), ()):
         return version == family.version
-    pool, own = _empty_pool(row), (_schedule(each) for each in schedules if each["rule"] == rule)
+    pool, own = _empty_pool(row), (stored_schedule(each) for each in schedules if each["rule"] == rule)
     links = pool.gemm.links if pool.gemm.chain else [pool.gemm]
     return not any(family.footprint(link, each, pool.gpu).waits_for_loads for each in own for link in links)
 
@@ -149,9 +149,8 @@ def _empty_pool(row: _Json) -> Pool:
     return Pool(Gemm(**row["workload"]), Gpu(**row["gpu"]))
 
 
-def _schedule(data: _Json) -> Schedule:
-    schedule = Schedule.from_json(data)
-    return completed(schedule)
+def stored_schedule(data: _Json) -> Schedule:
+    return completed(Schedule.from_json(data))
 
 
 def _time_us(value: float) -> float:
