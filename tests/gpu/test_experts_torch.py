@@ -8,6 +8,7 @@ import pytest
 import tuner
 from tests.gpu.test_pytorch import stored
 from tests.gpu.unsearched import store_seeds
+from tests.support.layers import FAULTS
 from tuner.compiler.nvrtc import compile_cuda
 from tuner.plan import Call, Kernel, Launch, Plan, Scalar
 from tuner.runtime.launcher import LoadedKernel
@@ -110,6 +111,34 @@ def test_the_operator_can_be_captured_without_a_record(tmp_path, hopper, gpu, jo
     ids -= 1
     graph.replay()
     assert_rows(found, 6, 20)
+
+
+@pytest.mark.parametrize("sort_kernels", range(3))
+def test_routings_that_others_got_wrong(serving, hopper, sort_kernels):
+    """The output holds NaN, and so does the memory that the workspace comes from."""
+    most = 1025 if sort_kernels else 2
+    kernels = serving(calls.workload(calls.PLANTED, tokens=most), sort_kernels=sort_kernels)
+    for name, fault in FAULTS.items():
+        if len(fault.ids) > most:
+            continue
+        x, w1, w2, factors = (torch.tensor(each).to("cuda", torch.bfloat16) for each in fault.tensors(64))
+        ids, out = torch.tensor(fault.ids, device="cuda"), torch.full_like(x, torch.nan)
+        torch.cuda.empty_cache()
+        [torch.full((size,), torch.nan, device="cuda") for size in (1 << 17, 1 << 22)]
+        kernels.experts(x, w1, w2, factors, ids, activation="relu", out=out)
+        numbers = ~(sums := x.new_tensor(fault.sums)).isnan()
+        assert torch.equal(out[numbers], sums[numbers, None].expand(-1, 64)), name
+    assert kernels.experts(x[:0], w1, w2, factors[:0], ids[:0], activation="relu").shape == (0, 64)
+
+
+@pytest.mark.parametrize(("ends", "rows"), [((0, 3, 3, 5), (16, 16, 16, 32, 32)), ((0, 0, 0, 0), ())])
+def test_rows_past_the_last_group_are_neither_used_nor_written(serving, ends, rows):
+    kernels = serving(tuner.Gemm(6, 16, 8, "bfloat16", b_layout="nk", experts=4))
+    a, out = torch.ones(6, 8, device="cuda").bfloat16(), torch.full((6, 16), -1, device="cuda").bfloat16()
+    a[len(rows) :] = torch.nan
+    b = a.new_ones(4, 16, 8) * torch.arange(1, 5, device="cuda").view(4, 1, 1)
+    kernels.grouped_mm(a, b.mT, a.new_tensor(ends, dtype=torch.int32), out=out)
+    assert out.tolist() == [[each] * 16 for each in (*rows, *[-1] * (6 - len(rows)))]
 
 
 @SORTS
