@@ -78,7 +78,7 @@ class RoutedQuantisedMethod(LinearMethodBase):
         dtype = dtype_name(layer.params_dtype)
         self.plain = Gemm(1, n, k, dtype, constant_b=True, **scheme.columns(dtype))
         self.with_bias = replace(self.plain, epilogue=f"{self.plain.epilogue}+bias".lstrip("+"))
-        self._keys = key_for_cpp(self.plain), key_for_cpp(self.with_bias)
+        self._plain_key, self._key_with_bias = key_for_cpp(self.plain), key_for_cpp(self.with_bias)
         self._extras = (scheme.names.scales, scheme.names.zeros)[: 1 + self.plain.zero_points]
 
     def workload(self, layer: Any) -> Gemm:
@@ -110,10 +110,9 @@ class RoutedQuantisedMethod(LinearMethodBase):
         names = self.scheme.names
         if self.scheme.act_order:
             x = x.index_select(-1, getattr(layer, names.groups))
-        extras = [getattr(layer, name) for name in self._extras] + ([] if bias is None else [bias])
-        return op.matmul(
-            x, getattr(layer, names.weights).T, extras, [], self._keys[bias is not None], self.db
-        )
+        key, biases = (self._plain_key, []) if bias is None else (self._key_with_bias, [bias])
+        extras = [getattr(layer, name) for name in self._extras] + biases
+        return op.matmul(x, getattr(layer, names.weights).T, extras, [], key, self.db)
 
 
 def _own_k(layer: Any) -> int:
