@@ -4,9 +4,10 @@
     tune-gemm config.json --for vllm --m 1..4096 --db vllm.db
     scripts/bench vllm qwen3-1.7b --db vllm.db
 
-The model may also be a folder with a config.json. Both engines start at once from empty compile caches,
-with vLLM's compiler and CUDA graphs on, and then take turns. A decode step is the difference between a long
-and a short generation, over their difference in tokens. Each step is profiled after all timing.
+A model may also be a folder with a config.json, and there may be several, if their engines fit on the GPU.
+All engines start at once from empty compile caches, with vLLM's compiler and CUDA graphs on. A model's two
+then take turns. A decode step is the difference between a long and a short generation, over their difference
+in tokens. Each step is profiled after the model's timing.
 Two engines of qwen3-30b-a3b need an H200. On an H100, halve its depth with
 --engine '{"hf_overrides": {"num_hidden_layers": 24}}'.
 The exit status is 3 if a row is below its target or ran none of our kernels, or if the engine lists a miss.
@@ -16,6 +17,7 @@ import argparse
 import json
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -126,22 +128,41 @@ def profiled(engine, step, ours, title):
     }
 
 
-def rows(options, model, folder):
-    ours, settings = our_kernels(options.db), ENGINE | OWN_SETTINGS.get(options.model, {}) | options.engine
-    settings["own_process"] = options.own_process
-    targets = dict(zip(STEPS, TARGETS.get(options.model, [1.0] * len(STEPS)), strict=True))
-    with (
-        Engine(model, None, folder / "off", **settings) as off,
-        Engine(model, options.db.absolute(), folder / "on", **settings) as on,
-    ):
-        engines = {"off": off, "on": on}
-        yield {f"{side}_start_s": engine.start_s.result() for side, engine in engines.items()}
-        for name, step in STEPS.items():
-            yield {"step": name, "target": targets[name], **timed(engines, step, options.rounds)}
-        for name, step in STEPS.items():
-            for side, engine in engines.items():
-                yield {"profile": name, "side": side, **profiled(engine, step, ours, f"{name}, {side}")}
-    yield {"misses": on.misses()}
+def started(model, options, folder, owner):
+    """Starts a model's engines, with the plugin off and on."""
+    folder.mkdir()
+    if model in CONFIGS:
+        (folder / "config.json").write_text(json.dumps(CONFIGS[model]))
+    path = folder if model in CONFIGS else model
+    settings = ENGINE | OWN_SETTINGS.get(model, {}) | options.engine | {"own_process": options.own_process}
+    return {
+        side: owner.enter_context(Engine(path, db, folder / side, **settings))
+        for side, db in (("off", None), ("on", options.db.absolute()))
+    }
+
+
+def measured(model, engines, options):
+    ours, targets = our_kernels(options.db), TARGETS.get(model, [1.0] * len(STEPS))
+    for (name, step), target in zip(STEPS.items(), targets, strict=True):
+        yield {"step": name, "target": target, **timed(engines, step, options.rounds)}
+    for name, step in STEPS.items():
+        for side, engine in engines.items():
+            yield {"profile": name, "side": side, **profiled(engine, step, ours, f"{model}, {name}, {side}")}
+
+
+def rows(options, folder):
+    with ExitStack() as owner:
+        pairs = {
+            model: started(model, options, folder / str(index), owner)
+            for index, model in enumerate(dict.fromkeys(options.models))
+        }
+        for model, engines in pairs.items():  # nothing is timed while an engine starts
+            starts = {f"{side}_start_s": each.start_s.result() for side, each in engines.items()}
+            yield {"model": model, **starts}
+        for model, engines in pairs.items():
+            yield from ({"model": model, **row} for row in measured(model, engines, options))
+    for model, engines in pairs.items():
+        yield {"model": model, "misses": engines["on"].misses()}
 
 
 def is_good(row):
@@ -154,7 +175,7 @@ def argument_parser():
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("model", help=f"{', '.join(CONFIGS)}, or a folder")
+    parser.add_argument("models", nargs="+", metavar="model", help=f"{', '.join(CONFIGS)}, or a folder")
     job = parser.add_mutually_exclusive_group(required=True)
     job.add_argument("--config", type=Path, help="write the model's config.json to this new file")
     job.add_argument("--db", type=Path, help="time with this database")
@@ -166,19 +187,19 @@ def argument_parser():
 
 def main(words=None):
     options = (parser := argument_parser()).parse_args(words)
-    config = CONFIGS.get(options.model)
-    if not config and (options.config or not Path(options.model, "config.json").is_file()):
-        parser.error(f"choose from {', '.join(CONFIGS)}, or with --db a folder that has a config.json")
+    for model in options.models:
+        if model not in CONFIGS and (options.config or not Path(model, "config.json").is_file()):
+            parser.error(f"choose from {', '.join(CONFIGS)}, or with --db a folder that has a config.json")
     if options.config:
+        if len(options.models) > 1:
+            parser.error("--config writes one model")
         with options.config.open("x") as file:
-            json.dump(config, file, indent=1)
+            json.dump(CONFIGS[options.models[0]], file, indent=1)
         return 0
     outcomes = []
     with tempfile.TemporaryDirectory() as scratch:
-        if config:
-            Path(scratch, "config.json").write_text(json.dumps(config))
-        for row in rows(options, scratch if config else options.model, Path(scratch)):
-            print(json.dumps({"model": options.model, **row}), flush=True)
+        for row in rows(options, Path(scratch)):
+            print(json.dumps(row), flush=True)
             outcomes.append(is_good(row))
     return 0 if all(outcomes) else TOO_SLOW
 

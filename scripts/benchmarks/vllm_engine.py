@@ -74,7 +74,10 @@ def _start(model, folder, variables, options):
     started = time.perf_counter()
     import vllm
 
-    _llm = vllm.LLM(model, **options)
+    try:
+        _llm = vllm.LLM(model, **options)
+    except Exception as error:  # some of vLLM's and PyTorch's errors do not survive pickling
+        raise RuntimeError(f"the engine did not start: {error!r}") from error
     return time.perf_counter() - started
 
 
