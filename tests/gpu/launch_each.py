@@ -15,7 +15,8 @@ from tuner.runtime.devices import gpu_at
 def main():
     device, gpu = Device(0), gpu_at(0)
     cases = pickle.loads(Path(sys.argv[1]).read_bytes())
-    for gemm, kernel in cases:
+    for index, (gemm, kernel) in enumerate(cases):
+        print(f"case {index}: {gemm}", flush=True)  # the sanitizer's findings follow it
         with ExitStack() as owner:
             contender = KernelContender(kernel, gemm, gpu, device, owner)
             sizes = {each.name: each.bytes for each in gemm.operands} | {WORKSPACE: contender.workspace_bytes}

@@ -89,7 +89,8 @@ def test_biases_come_in_parts_and_an_untuned_m_is_pytorch_s(db):
     layers = {name: compiling.linear(128, 128, bias=True) for name in "qkvo"}
     plain = compiling.Net(run, **layers, head=compiling.linear(1001, 128)).to("cuda", torch.bfloat16)
     assert served(db, plain, [rows(4, 16)]) == {gemm.any_m for gemm in (*ENCODER, UNALIGNED)}
-    assert not served(db, plain, [rows(16, 128)], dynamic=False)
+    unpadded = {"shape_padding": False}  # Inductor's own padding shows in the output's strides
+    assert not served(db, plain, [rows(16, 128)], dynamic=False, options=unpadded)
 
 
 def test_a_float8_product_absorbs_its_activation(db, gpu):

@@ -1,6 +1,7 @@
 """Every part of both families under compute-sanitizer."""
 
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -60,5 +61,6 @@ def test_the_sanitizer_finds_nothing(cases, tool):
     run = subprocess.run(command, capture_output=True, text=True, timeout=300, check=False)
     if "Device not supported" in run.stdout:
         pytest.skip("compute-sanitizer cannot attach to this device")
-    assert run.returncode == 0, run.stdout[:6000] + run.stderr[-1000:]
+    findings = re.sub(r"(?m)^case .*\n(?=case )", "", run.stdout)
+    assert run.returncode == 0, findings[:6000] + run.stderr[-1000:]
     assert f"launched {count}" in run.stdout
