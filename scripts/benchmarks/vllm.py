@@ -43,7 +43,7 @@ ENGINE = {
     "max_model_len": 4352,
     "max_num_seqs": 128,
     "max_num_batched_tokens": 4096,
-    "kv_cache_memory_bytes": 6 << 30,
+    "kv_cache_memory_bytes": 7 << 29,  # the largest step needs 3.1 GiB
     "compilation_config": {"cudagraph_capture_sizes": [1, 16, 128]},
 }
 _QWEN3 = {
@@ -92,8 +92,6 @@ TARGETS = {  # for each step
     "qwen3-30b-a3b": (1.25, 1.0, 1.0, 1.15),
     **dict.fromkeys(_QUANTISED, (1.25, 1.25, 1.0, 1.0)),
 }
-# Two copies of its weights take 114 GiB. The largest step needs 2.1 GiB of cache.
-OWN_SETTINGS = {"qwen3-30b-a3b": {"kv_cache_memory_bytes": 3 << 30}}
 PROFILED_TOKENS = 8
 
 
@@ -134,7 +132,7 @@ def started(model, options, folder, owner):
     if model in CONFIGS:
         (folder / "config.json").write_text(json.dumps(CONFIGS[model]))
     path = folder if model in CONFIGS else model
-    settings = ENGINE | OWN_SETTINGS.get(model, {}) | options.engine | {"own_process": options.own_process}
+    settings = ENGINE | options.engine | {"own_process": options.own_process}
     return {
         side: owner.enter_context(Engine(path, db, folder / side, **settings))
         for side, db in (("off", None), ("on", options.db.absolute()))

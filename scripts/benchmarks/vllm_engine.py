@@ -29,7 +29,7 @@ _OPTIONS = {
     "skip_tokenizer_init": True,
     "dtype": "bfloat16",
     "enable_prefix_caching": False,
-    "gpu_memory_utilization": 0.3,  # only a check of free memory, since the cache's size is given
+    "gpu_memory_utilization": 0.02,  # only a check of free memory, since the cache's size is given
     "worker_extension_cls": f"{__name__}.Profiling",
 }
 _llm = None  # in the engine's process
