@@ -3,8 +3,8 @@
 import sys
 
 from scripts.benchmarks.rivals import command
-from scripts.benchmarks.rivals.data import format_of
 from scripts.benchmarks.rivals.targets import Target
+from tuner.report.rivals.lineup import format_of
 
 LISTS = ("llm-w4a16", "block-fp8", "block-fp8-from-bf16", "mxfp4")
 WORST = 0.97
@@ -22,8 +22,8 @@ TARGETS = (
     target("Block FP8, M ≤ 128", "block FP8", range(129), 1.3),
     target("The same from 16-bit activations, M ≤ 16", "block FP8", range(17), 1.5, quantise_a=True),
     target("Block FP8, M = 4,096", "block FP8", [4096], 1.02),
-    target("int4, M ≤ 16", "int4", range(17), 1.5),
-    target("int4, M ≥ 128", "int4", range(128, 2**31), 1.15),
+    target("int4, M ≤ 16", "integers", range(17), 1.5),
+    target("int4, M ≥ 128", "integers", range(128, 2**31), 1.15),
     target("MXFP4, M ≤ 128", "MXFP4", range(129), 1.3),
 )
 

@@ -11,7 +11,7 @@ from tuner.database.rows import families_of
 from tuner.errors import DatabaseError, MissingRecordError, TunerError
 from tuner.hardware import Gpu, names_gpu
 from tuner.measure.device_lock import DeviceLock
-from tuner.measure.measurer import Measurer
+from tuner.measure.measurer import Measurer, bytes_needed
 from tuner.measure.worker import Worker
 from tuner.report.baselines import cutlass
 from tuner.report.baselines.assignment import for_cutlass, plain_products
@@ -19,6 +19,7 @@ from tuner.report.baselines.candidate import BaselineUnavailableError
 from tuner.report.comparer import Comparer, as_baseline_of
 from tuner.report.comparison import BASELINES, SAFE_M, SUPERSEDED, Comparison, Entry, Role, Timing
 from tuner.report.profiler_csv import ProfilerResult, entry_for
+from tuner.report.rivals.entries import Rivals
 from tuner.report.sizes import Sampling
 from tuner.report.while_tuning import binary_of, conditions_now, stored_comparison
 from tuner.rules.families import completed, describe
@@ -28,6 +29,7 @@ from tuner.runtime.selection import spans_of
 from tuner.workload import Gemm
 
 _CONDITIONS_TIMEOUT_S = 120
+_MOST_HELD_SHARE = 0.25  # of the GPU's memory, that the measuring process may keep while rivals run
 
 
 class Reporter:
@@ -98,7 +100,11 @@ class Reporter:
                 self._note(f"CUTLASS's {symbol} did not compile: {cause}")
 
     def measure(
-        self, gemms: Sequence[Gemm], machine: Machine, bursts_only: Container[Gemm] = ()
+        self,
+        gemms: Sequence[Gemm],
+        machine: Machine,
+        bursts_only: Container[Gemm] = (),
+        rivals: Rivals | None = None,
     ) -> Iterator[Comparison]:
         """Times each workload, and stores its comparison before yielding it."""
         lock = DeviceLock(0, self._note)
@@ -118,6 +124,10 @@ class Reporter:
                 with lock.turn():
                     measurer = Measurer(worker, self._gpu)
                     comparison = self._measure(measurer, gemm, record, conditions, gemm in bursts_only)
+                    if rivals and comparison.status == Status.MEASURED:
+                        if rivals.will_race(gemm) and self._is_large(gemm):
+                            worker.replace()
+                        comparison = rivals.added_to(comparison, gemm in bursts_only)
                 yield self._finished(comparison)
 
     def recall(self, gemm: Gemm) -> Comparison:
@@ -202,6 +212,9 @@ class Reporter:
             binary=binary_of(record),
             span_start=self._span_start(record) if record.gemm == gemm else None,
         )
+
+    def _is_large(self, gemm: Gemm) -> bool:
+        return bytes_needed(gemm, self._gpu) > _MOST_HELD_SHARE * self._gpu.memory_bytes
 
     def _span_start(self, record: Record) -> Comparison | None:
         """Returns what tuning found at the record's first M, which a new comparison must not hide."""

@@ -22,6 +22,7 @@ from tuner.workload import Gemm
 if TYPE_CHECKING:
     from tuner.api.machine import Machine
     from tuner.api.reporting import Reporter
+    from tuner.report.rivals.entries import Rivals
 
 _EXTRA_MODULES = ("jinja2", "pynvml")
 _MOST_UNLISTED = 0.999  # one of several files may hold no shape at all
@@ -56,6 +57,12 @@ def report(
         str | None, typer.Option(metavar="NAME", help=f"{TARGET_NAMES}: whose stored results to show.")
     ] = None,
     no_cutlass: Annotated[bool, typer.Option("--no-cutlass", help="Neither build nor time CUTLASS.")] = False,
+    no_rivals: Annotated[
+        bool, typer.Option("--no-rivals", help="Time no rivals of quantised weights or experts.")
+    ] = False,
+    rivals_from: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Import the rivals from this site-packages.")
+    ] = None,
     m: MRanges = None,
     samples: Annotated[int | None, _count(f"how many random M to time. Default: {DEFAULT_SAMPLES}.")] = None,
     switches: Annotated[int | None, _count("the most switches to time, evenly spread. Default: all.")] = None,
@@ -64,19 +71,25 @@ def report(
     columns: dict[str, Any],
     reading: Options,
 ) -> None:
-    """Time what is served beside CUTLASS and cuBLASLt. With no SHAPES, every shape in the database."""
+    """Time what is served beside CUTLASS, cuBLASLt and vLLM. With no SHAPES, every shape in the database."""
     _check_options(as_csv and as_json, html, fail_below)
     if no_cutlass and (cutlass_csv or from_json):
         raise InputError(
             "--no-cutlass is for measuring, so it goes with neither --cutlass-csv nor --from-json"
         )
+    if rivals_from and (no_rivals or stored or from_json):
+        raise InputError("--rivals-from goes with neither --no-rivals, --stored nor --from-json")
     from tuner.report.present.files import read_report
+    from tuner.report.rivals.entries import Rivals
 
+    rivals = None if no_rivals else Rivals(db, rivals_from)
     sampling = _sampling(m, samples=samples, switches=switches, seed=seed)
     listed = read_sources(sources, columns, reading, m) if sources and from_json is None else None
     if from_json is None:
         gemms = listed.gemms if listed else None
-        comparisons, interrupted = _compare(gemms, sampling, db, target, cutlass_csv, stored, no_cutlass)
+        comparisons, interrupted = _compare(
+            gemms, sampling, db, target, cutlass_csv, stored, no_cutlass, rivals
+        )
         unlisted_share = min(listed.unlisted_share, _MOST_UNLISTED) if listed else 0.0
     elif sources or cutlass_csv or stored or target or sampling:
         others = "SHAPES, --m, --cutlass-csv, --stored or --target"
@@ -117,6 +130,7 @@ def _compare(
     cutlass_csv: Path | None,
     stored: bool,
     no_cutlass: bool,
+    rivals: "Rivals | None",
 ) -> tuple[list[Comparison], bool]:
     """The comparisons, and whether Ctrl-C cut them short."""
     from tuner.api import reporting
@@ -139,7 +153,7 @@ def _compare(
         )
         if not (stored or machine.absence):
             rows = _rows(reporter, gemms, sampling, machine) if sampling else dict.fromkeys(gemms, False)
-            comparisons, interrupted = _measure(reporter, rows, machine, no_cutlass)
+            comparisons, interrupted = _measure(reporter, rows, machine, no_cutlass, rivals)
             return Routing(db, gpu).remarked(comparisons), interrupted
         if sampling:
             gemms = [gemm for family in gemms for gemm in reporter.stored_sizes_of(family, sampling)]
@@ -164,7 +178,11 @@ def _rows(
 
 
 def _measure(
-    reporter: "Reporter", rows: dict[Gemm, bool], machine: "Machine", no_cutlass: bool
+    reporter: "Reporter",
+    rows: dict[Gemm, bool],
+    machine: "Machine",
+    no_cutlass: bool,
+    rivals: "Rivals | None",
 ) -> tuple[list[Comparison], bool]:
     from tuner.cli.progress import counting
 
@@ -176,7 +194,7 @@ def _measure(
     comparisons: list[Comparison] = []
     started = time.monotonic()
     try:
-        for comparison in reporter.measure(gemms, machine, bursts_only):
+        for comparison in reporter.measure(gemms, machine, bursts_only, rivals):
             comparisons.append(comparison)
             seconds, started = time.monotonic() - started, time.monotonic()
             output.note(
@@ -187,6 +205,9 @@ def _measure(
         entries = {Role.TUNER: Entry(absent="the report was interrupted before it")}
         rest = [Comparison(gemm, machine.gpu, INTERRUPTED, entries) for gemm in gemms[len(comparisons) :]]
         return comparisons + rest, True
+    finally:
+        if rivals:
+            rivals.close()
     return comparisons, False
 
 

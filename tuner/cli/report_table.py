@@ -3,16 +3,26 @@
 from collections.abc import Iterable, Sequence
 
 from tuner.cli.output import SHAPE_HEADINGS, print_table, shape_cells
-from tuner.report.comparison import BASELINES, Comparison, Entry, Role
+from tuner.report.comparison import BASELINES, RIVALS, Comparison, Entry, Role
 from tuner.report.present import headline, wording
 from tuner.report.present.figures import Summary, shape_figures, summarize
-from tuner.report.present.matchup import MEASURED, Matchup, against, against_best, back_to_back, has_sustained
+from tuner.report.present.matchup import (
+    MEASURED,
+    Matchup,
+    against,
+    against_best,
+    back_to_back,
+    has_sustained,
+    timed_rivals,
+)
 from tuner.report.present.wording import Mean, plain, ratio, ratio_of
 
 _SHORT_NAMES: dict[str, str] = {
     Role.CUBLASLT_DEFAULT: "Lt",
     Role.CUBLASLT_TUNED: "Lt tuned",
     Role.CUTLASS: "CUTLASS",
+    Role.TUNER_BESIDE_RIVALS: "tuner beside rivals",
+    **{role.value: name for role, name in RIVALS.items()},
 }
 _TEXT_HEADINGS = (
     *SHAPE_HEADINGS,
@@ -35,7 +45,9 @@ def print_report(comparisons: Sequence[Comparison], summary: Summary | None = No
     several_gpus = len({comparison.gpu.name for comparison in comparisons}) > 1
     notes = wording.notes(comparisons)
     numbered = zip(comparisons, wording.note_numbers(comparisons, notes), strict=True)
-    _print_rows([_shape_row(comparison, baselines, several_gpus, own) for comparison, own in numbered])
+    rivals = timed_rivals(comparisons)
+    columns = [*baselines, *[Role.TUNER_BESIDE_RIVALS] * bool(rivals), *rivals]
+    _print_rows([_shape_row(comparison, columns, several_gpus, own) for comparison, own in numbered])
     print("\nTimes are in µs. Lt is cuBLASLt's default, and Lt tuned the best of its candidates.")
     if any(Role.TUNER_PLAIN in comparison.entries for comparison in comparisons):
         print("Plain is our own kernel without the prologue and the epilogue. It is no baseline.")
@@ -57,7 +69,7 @@ def print_report(comparisons: Sequence[Comparison], summary: Summary | None = No
 
 
 def _shape_row(
-    comparison: Comparison, baselines: Sequence[Role], with_gpu: bool, notes: Sequence[int]
+    comparison: Comparison, columns: Sequence[Role], with_gpu: bool, notes: Sequence[int]
 ) -> dict[str, str]:
     figures = shape_figures(comparison)
     ours, best = comparison.entries[Role.TUNER], against_best(comparison)
@@ -70,7 +82,7 @@ def _shape_row(
         "tuner": _time(ours),
         "spread": wording.spread(ours.timing),
         **{title: format(figures[key], form) if ours.timing else "-" for title, (key, form) in rates.items()},
-        **{_SHORT_NAMES[role]: _time(comparison.entries.get(role)) for role in baselines},
+        **{_SHORT_NAMES[role]: _time(comparison.entries.get(role)) for role in columns},
         **_own_rival(comparison, Role.TUNER_PLAIN, "plain"),
         **_own_rival(comparison, Role.TUNER_ORDINARY, "ordinary"),
         "best": _SHORT_NAMES.get(figures["best_baseline"], "-"),

@@ -25,6 +25,19 @@ class Role(StrEnum):
     CONTROL = "control"  # cuBLASLt's default once more, which must tie with itself
     TUNER_PLAIN = "tuner_plain"  # ours without the prologue and the epilogue, which shows what they cost
     TUNER_ORDINARY = "tuner_ordinary"  # ours without batch invariance, likewise
+    # These are timed in another process than those above, and are compared only with each other.
+    TUNER_BESIDE_RIVALS = "tuner_beside_rivals"
+    DEEP_GEMM = "deep_gemm"
+    VLLM_CUTLASS = "vllm_cutlass"
+    CUBLASLT_BLOCKS = "cublaslt_blocks"
+    FLASHINFER = "flashinfer"
+    MARLIN = "marlin"
+    MACHETE = "machete"
+    HUMMING = "humming"
+    FUSED_EXPERTS = "fused_experts"
+    TRITON_EXPERTS = "triton_experts"
+    GROUPED_MM = "grouped_mm"
+    MATMUL_OGS = "matmul_ogs"
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,20 @@ LOSES_NEARBY = "its record loses at another M, so PyTorch keeps the call"
 NOT_ROUTED = (ANOTHER_M, LOSES_NEARBY)
 INTERRUPTED = "interrupted"  # the status of a shape that the report did not reach
 BASELINES = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED, Role.CUTLASS)
+# The further baselines of quantised weights and of experts, with their names.
+RIVALS = {
+    Role.DEEP_GEMM: "DeepGEMM",
+    Role.VLLM_CUTLASS: "vLLM's CUTLASS",
+    Role.CUBLASLT_BLOCKS: "cuBLASLt block scaling",
+    Role.FLASHINFER: "FlashInfer",
+    Role.MARLIN: "Marlin",
+    Role.MACHETE: "Machete",
+    Role.HUMMING: "Humming",
+    Role.FUSED_EXPERTS: "fused_experts",
+    Role.TRITON_EXPERTS: "TritonExperts",
+    Role.GROUPED_MM: "torch._grouped_mm",
+    Role.MATMUL_OGS: "matmul_ogs",
+}
 
 
 class Verdict(StrEnum):

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from tuner.report.comparison import BASELINES, SUPERSEDED, WHILE_TUNING, Comparison, Role
+from tuner.report.comparison import SUPERSEDED, WHILE_TUNING, Comparison, Role
 from tuner.report.present.figures import counted
+from tuner.report.present.matchup import best_baseline
 
 
 def shortfalls(comparisons: Sequence[Comparison], ratio: float) -> list[str]:
@@ -26,5 +27,6 @@ def _obstacle(comparison: Comparison) -> str:
     for remark in (SUPERSEDED, WHILE_TUNING):
         if remark in comparison.entries[Role.TUNER].remarks:
             return remark
-    has_baseline = any(entry.timing for role, entry in comparison.entries.items() if role in BASELINES)
-    return "" if has_baseline else "no baseline ran"
+    if (raced := comparison.entries.get(Role.TUNER_BESIDE_RIVALS)) and raced.absent:
+        return f"it was not timed beside its rivals: {raced.absent}"
+    return "" if best_baseline(comparison) else "no baseline ran"

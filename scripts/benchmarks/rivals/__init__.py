@@ -1,1 +1,1 @@
-"""Times quantised layers and expert layers beside the kernels that vLLM would run."""
+"""Holds lists of workloads to targets, against the rivals of `tuner.report.rivals`."""

@@ -15,6 +15,7 @@ import gzip
 import json
 import math
 import shlex
+import statistics
 import subprocess
 import sys
 import time
@@ -22,36 +23,32 @@ from pathlib import Path
 
 from scripts.benchmarks.lists import TUNER
 from scripts.benchmarks.rivals import targets as judging
-from scripts.benchmarks.rivals.data import ROUTINGS, format_of
-from scripts.benchmarks.rivals.race import OURS
-from scripts.benchmarks.rivals.worker import Worker
 from scripts.benchmarks.runs import TOO_SLOW, Run
 from tuner.database import Database, Status
 from tuner.errors import InputError, TunerError
+from tuner.report.rivals.lineup import OURS, ROUTINGS, refusal
+from tuner.report.rivals.racer import Racer
 from tuner.runtime.devices import gpu_at
 from tuner.shapes import read_shapes
 from tuner.workload import Gemm
 
 QUICK_MINUTES = 3
 _TUNING_S = 180  # after which one workload's search counts as hung
-# The epilogue that each format's rivals compute.
-_LINEAR = dict.fromkeys(("block FP8", "int4", "MXFP4"), "")
-_LAYER = {"16-bit": "swiglu", "block FP8": "swiglu", "MXFP4": "bias+clamped_swiglu"}
 
 
 def check_has_rivals(gemm):
-    """The rivals are set up for the forms of the built-in lists, at any sizes."""
-    kind, is_layer = format_of(gemm), gemm.is_expert_layer
-    known = {"dtype", "b_layout", "epilogue", *("experts", "top_k", "chain") * is_layer} | {
-        "16-bit": set(),
-        "block FP8": {"block_scales", *(("quantise_a", "b_dtype") if gemm.quantise_a else ("out_dtype",))},
-        "int4": {"b_dtype", "group_size"},
-        "MXFP4": {"b_dtype", "group_size", "interleaved_gate"},
-    }[kind]
-    has_form = (_LAYER if is_layer else _LINEAR).get(kind) == gemm.epilogue and gemm.options().keys() <= known
-    has_groups = kind != "int4" or gemm.group_size
-    if not (has_form and has_groups and (gemm.b_layout, gemm.out_dtype) == ("nk", "bfloat16")):
-        raise InputError(f"no rivals are set up for {gemm}; the built-in lists show what they take")
+    if cause := refusal(gemm):
+        raise InputError(f"no rivals are set up for {gemm}: {cause}")
+
+
+def row_of(result):
+    """A race's result as JSON, with the median of each contender's samples."""
+    medians = {
+        condition: {name: statistics.median(each) for name, each in samples.items()}
+        for condition, samples in result.samples.items()
+    }
+    fault = {"every contender": result.fault} if result.fault else {}
+    return result.figures | {"us": medians, "absent": result.absent | fault}
 
 
 def earlier_rows(folders):
@@ -86,14 +83,14 @@ def tuning_fault(gemm, db, deadline):
 def raced(keys, db, deadline):
     """Yields each key with its row, until the time is up."""
     faults = {}
-    with contextlib.closing(Worker(db)) as worker:
+    with contextlib.closing(Racer(db)) as racer:
         for gemm, routing in keys:
             if gemm not in faults and time.monotonic() < deadline:
                 faults[gemm] = tuning_fault(gemm, db, deadline)
-            row = worker.row(gemm, routing, {OURS: faults[gemm]} if faults.get(gemm) else {}, deadline)
-            if row is None:
+            absent = {OURS: faults[gemm]} if faults.get(gemm) else {}
+            if (result := racer.race(gemm, routing, absent, deadline=deadline)) is None:
                 return
-            yield (gemm, routing), {"workload": json.loads(gemm.key), "routing": routing} | row
+            yield (gemm, routing), {"workload": json.loads(gemm.key), "routing": routing} | row_of(result)
 
 
 def main(title, lists, is_quick, targets, words=None):

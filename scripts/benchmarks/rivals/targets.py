@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from typing import NamedTuple
 
-from scripts.benchmarks.rivals.race import OURS
+from tuner.report.rivals.lineup import OURS, rival_in
 from tuner.workload import Gemm
 
 MET = "met"
@@ -38,8 +38,8 @@ def speedup(times):
 
 def missing(row):
     """The contenders that were not timed under any setting."""
-    timed = {name.partition(",")[0] for name in row["us"].get("burst", ())}
-    return {name.partition(",")[0] for name in row["absent"]} - timed
+    timed = {rival_in(name) for name in row["us"].get("burst", ())}
+    return {rival_in(name) for name in row["absent"]} - timed
 
 
 def line_of(gemm, routing, row):

@@ -1,5 +1,6 @@
 """The page's charts, as data for `templates/chart.js`. They show only shapes whose status is `measured`."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,13 +10,14 @@ from tuner.report.comparison import BASELINES, Comparison, Role, Verdict
 from tuner.report.present import wording
 from tuner.report.present.figures import Summary, counted
 from tuner.report.present.gain import Term, grouped, total
-from tuner.report.present.matchup import MEASURED, best_baseline, has_sustained
+from tuner.report.present.matchup import MEASURED, best_baseline, has_sustained, timed_rivals
 from tuner.report.present.over_m import switches
 from tuner.workload import DTYPE_BITS
 
 Chart = dict[str, Any]
 
 _MOST_SEARCHES = 60
+_STYLES = (Role.TUNER, *BASELINES, "untuned", "unsupported")  # for their colours
 
 
 def _series(name: str, style: str, points: Sequence[Any], form: str = "line") -> dict[str, Any]:
@@ -52,13 +54,15 @@ def _speed(rows: Sequence[Comparison]) -> Chart:
     # A curve through both sustained and burst times would zigzag.
     in_bursts = len({has_sustained(row) for row in rows if is_power_limited(row.gemm, row.gpu)}) > 1
     series = []
-    for role in (Role.TUNER, *BASELINES):
+    rivals = timed_rivals(rows)  # whose times are comparable only with ours beside them
+    roles = (Role.TUNER_BESIDE_RIVALS, *rivals) if rivals else (Role.TUNER, *BASELINES)
+    for role, style in zip(roles, itertools.cycle(_STYLES)):
         entries = [(row.gemm.m, row.entries[role]) for row in rows if role in row.entries]
         timed = [
             (m, entry, each) for m, entry in entries if (each := entry.burst if in_bursts else entry.timing)
         ]
         marks = wording.mark(any(e.another_run for _, e, _ in timed), any(e.stand_in for _, e, _ in timed))
-        series.append(_series(wording.NAMES[role] + marks, role, [(m, t.median_us) for m, _, t in timed]))
+        series.append(_series(wording.NAMES[role] + marks, style, [(m, t.median_us) for m, _, t in timed]))
     floor = _series("floor", "floor", [(row.gemm.m, floor_us(row.gemm, row.gpu)) for row in rows], "bound")
     size, kind = wording.layer_name(rows[0])
     return {

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuner.floor import floor_us
-from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import BASELINES, RIVALS, Comparison, Entry, Role, Timing, Verdict
 from tuner.report.present.gain import Phase, phases, terms
 from tuner.report.present.matchup import (
     MEASURED,
@@ -21,6 +21,7 @@ from tuner.report.present.matchup import (
     has_isolated,
     has_sustained,
     served_pdl,
+    timed_rivals,
     with_both_launches,
 )
 from tuner.report.present.over_m import Step, steps
@@ -28,6 +29,7 @@ from tuner.workload import COLUMNS, late_columns_last
 
 BEST = "best"
 OWN_RIVALS = (Role.TUNER_PLAIN, Role.TUNER_ORDINARY)
+_WITH_COLUMNS = [role for role in Role if role not in (Role.TUNER_BESIDE_RIVALS, *RIVALS)]
 
 
 @dataclass(frozen=True)
@@ -150,13 +152,19 @@ def shape_figures(comparison: Comparison) -> dict[str, Any]:
         "pdl_speedup": launch and launch.speedup,
         "control_verdict": check and check.verdict.value,
     }
-    for role in Role:
+    for role in _WITH_COLUMNS:
         if role not in OWN_RIVALS:
             row |= _entry_figures(role, entries.get(role))
     del row["batch_invariant"]  # it is newer than the columns of stand-ins
     newest = {name: row.pop(name) for name in COLUMNS[COLUMNS.index("b_parts") :]}
     newest |= _condition_figures(comparison)
     return late_columns_last(row) | _last_figures(comparison) | newest
+
+
+def rival_figures(comparison: Comparison) -> dict[str, Any]:
+    """The speed-up over each of the row's own rivals, which has no column in the CSV."""
+    matchups = {role: against(comparison, role) for role in RIVALS if role in comparison.entries}
+    return {f"speedup_{role}": matchup and matchup.speedup for role, matchup in matchups.items()}
 
 
 def _condition_figures(comparison: Comparison) -> dict[str, Any]:
@@ -167,7 +175,7 @@ def _condition_figures(comparison: Comparison) -> dict[str, Any]:
         "back_to_back_speedup": matchup and matchup.speedup,
         "back_to_back_verdict": matchup and matchup.verdict.value,
     }
-    isolated = {role: entries.get(role, Entry()).isolated for role in Role}
+    isolated = {role: entries.get(role, Entry()).isolated for role in _WITH_COLUMNS}
     return figures | {f"{role}_isolated_us": each and each.median_us for role, each in isolated.items()}
 
 
@@ -244,7 +252,10 @@ def known_spread(timing: Timing | None) -> float | None:
 def _scores(measured: Sequence[Comparison], *, burst: bool, stand_in: bool = False) -> dict[str, Score]:
     by_rival = {
         BEST: [against_best(c, burst=burst) for c in measured],
-        **{role.value: [against(c, role, burst=burst) for c in measured] for role in BASELINES},
+        **{
+            role.value: [against(c, role, burst=burst) for c in measured]
+            for role in (*BASELINES, *timed_rivals(measured))
+        },
     }
     return {
         rival: _score(matchup for matchup in matchups if matchup and matchup.stand_in == stand_in)

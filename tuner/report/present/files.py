@@ -11,7 +11,7 @@ from typing import TextIO
 from tuner.errors import InputError
 from tuner.hardware import H100
 from tuner.report.comparison import Comparison, Entry, Role
-from tuner.report.present.figures import Summary, shape_figures, summarize
+from tuner.report.present.figures import Summary, rival_figures, shape_figures, summarize
 from tuner.report.present.wording import plain
 from tuner.text import READ_ERRORS, open_text, read_failure
 from tuner.workload import Gemm
@@ -28,7 +28,7 @@ def write_csv(comparisons: Sequence[Comparison], stream: TextIO) -> None:
 
 
 def write_json(comparisons: Sequence[Comparison], stream: TextIO, summary: Summary | None = None) -> None:
-    lines = [{**each.to_json(), "figures": shape_figures(each)} for each in comparisons]
+    lines = [{**each.to_json(), "figures": shape_figures(each) | rival_figures(each)} for each in comparisons]
     for line in (*lines, {"summary": asdict(summary or summarize(comparisons))}):
         stream.write(json.dumps(line, allow_nan=False) + "\n")
 

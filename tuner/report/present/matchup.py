@@ -1,9 +1,19 @@
 """Which two timings of a comparison are set against each other."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 
-from tuner.report.comparison import BASELINES, Comparison, Entry, Role, Timing, Verdict, noise, verdict
+from tuner.report.comparison import (
+    BASELINES,
+    RIVALS,
+    Comparison,
+    Entry,
+    Role,
+    Timing,
+    Verdict,
+    noise,
+    verdict,
+)
 
 MEASURED = "measured"
 # A kernel that failed verification wins nothing, however fast it ran.
@@ -34,7 +44,8 @@ class Matchup:
 def against(comparison: Comparison, rival: Role, *, burst: bool = False) -> Matchup | None:
     if comparison.status not in _MAY_COMPETE:
         return None
-    return _matchup(comparison.entries[Role.TUNER], comparison.entries.get(rival), rival, burst)
+    ours = comparison.entries.get(Role.TUNER_BESIDE_RIVALS if rival in RIVALS else Role.TUNER)
+    return _matchup(ours, comparison.entries.get(rival), rival, burst)
 
 
 def against_best(comparison: Comparison, *, burst: bool = False) -> Matchup | None:
@@ -44,11 +55,22 @@ def against_best(comparison: Comparison, *, burst: bool = False) -> Matchup | No
 
 
 def best_baseline(comparison: Comparison, *, burst: bool = False) -> Role | None:
-    """The fastest baseline. A stand-in counts only where no library ran the workload itself."""
+    """The fastest baseline. A stand-in counts only where no library ran the workload itself.
+
+    Rivals have turns of their own, so they rank among the libraries by their ratios to our time in those.
+    """
     entries = comparison.entries
     timings = {role: _timing(entries.get(role), burst) for role in BASELINES}
     ranks = {role: (bool(entries[role].stand_in), each.median_us) for role, each in timings.items() if each}
+    if Role.TUNER_BESIDE_RIVALS in entries and (ours := _timing(entries[Role.TUNER], burst)):
+        raced = (_matchup(entries[Role.TUNER_BESIDE_RIVALS], entries.get(r), r, burst) for r in RIVALS)
+        ranks |= {each.rival: (False, each.speedup * ours.median_us) for each in raced if each}
     return min(ranks, key=ranks.__getitem__, default=None)
+
+
+def timed_rivals(comparisons: Iterable[Comparison]) -> list[Role]:
+    timed = {role for each in comparisons for role, entry in each.entries.items() if entry.burst}
+    return [role for role in RIVALS if role in timed]
 
 
 def against_today(comparison: Comparison) -> Matchup | None:

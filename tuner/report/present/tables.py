@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner.floor import floor_us
-from tuner.report.comparison import Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import RIVALS, Comparison, Entry, Role, Timing, Verdict
 from tuner.report.present import wording
 from tuner.report.present.figures import Summary
 from tuner.report.present.gain import Call, Gain, Route, Term, by_layer, call_of, grouped, phase_of
@@ -84,8 +84,12 @@ def _shape_cells(
         "-" if ours and not today else ("" if is_timed else "≈") + microseconds(call.today_us),
         microseconds(ours.median_us) if ours else "-",
         f"{floor_us(row.gemm, row.gpu) / ours.median_us:.0%}" if ours else "-",
-        {"text": wording.ratio_of(best), "small": best.verdict} if best else "-",
+        {"text": wording.ratio_of(best), "small": _verdict_over(best)} if best else "-",
     ]
+
+
+def _verdict_over(best: Matchup) -> str:
+    return f"{best.verdict}, {RIVALS[best.rival]}" if best.rival in RIVALS else best.verdict
 
 
 def _contender(row: Comparison, role: Role, entry: Entry) -> list[str]:

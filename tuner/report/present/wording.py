@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tuner.report.comparison import BASELINES, SAFE_M, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import BASELINES, RIVALS, SAFE_M, Comparison, Entry, Role, Timing, Verdict
 from tuner.report.present.figures import BEST, Score, Summary, Worst, known_spread
-from tuner.report.present.matchup import MEASURED, Matchup, control
+from tuner.report.present.matchup import MEASURED, Matchup, control, timed_rivals
 from tuner.report.present.over_m import Step
 
 NAMES: dict[str, str] = {
@@ -19,6 +19,8 @@ NAMES: dict[str, str] = {
     Role.CONTROL: "control",
     Role.TUNER_PLAIN: "tuner's plain product",
     Role.TUNER_ORDINARY: "tuner's ordinary kernel",
+    Role.TUNER_BESIDE_RIVALS: "tuner beside rivals",
+    **{role.value: name for role, name in RIVALS.items()},
     BEST: "the best baseline",
 }
 MARK = "†"
@@ -30,6 +32,10 @@ STAND_IN_MEANING = (
 ISOLATED_MEANING = (
     "Times and verdicts are for isolated calls, each between two ordinary kernels as in a model, "
     "wherever a back-to-back figure stands beside them."
+)
+RIVALS_MEANING = (
+    "Rivals run through PyTorch, in a process and turns of their own. Each speed-up over one is its time "
+    "over that of tuner beside rivals."
 )
 _MOST_VALUES = 4
 _CUBLASLT = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED)
@@ -111,20 +117,21 @@ def tally(score: Score) -> str:
     return f"{score.wins} won, {score.ties} tied, {score.losses} lost"
 
 
-def mark_meanings(comparisons: Iterable[Comparison]) -> list[str]:
+def mark_meanings(comparisons: Sequence[Comparison]) -> list[str]:
     """The explanations of these figures' conditions and marks."""
     timed = [entry for comparison in comparisons for entry in comparison.entries.values() if entry.timing]
     used = {
         ISOLATED_MEANING: any(entry.isolated for entry in timed),
         MARK_MEANING: any(entry.another_run for entry in timed),
         STAND_IN_MEANING: any(entry.stand_in for entry in timed),
+        RIVALS_MEANING: bool(timed_rivals(comparisons)),
     }
     return [meaning for meaning, is_used in used.items() if is_used]
 
 
 def means(summary: Summary, baselines: Sequence[Role]) -> list[Mean]:
     """The rows of the table of means: like for like first, and then the stand-ins."""
-    rivals = BEST, *baselines
+    rivals = BEST, *baselines, *(role for role in RIVALS if role in summary.over)
     like = summary.over, summary.back_to_back_over, summary.burst_over
     other = summary.over_stand_ins, summary.back_to_back_over_stand_ins, summary.burst_over_stand_ins
     alike, unlike = (

@@ -4,51 +4,61 @@ Each takes the workload and a copy of its weights, repacks them, and returns the
 The calls are those of vLLM 0.26 and Humming 0.1.22.
 """
 
-import torch
+from typing import Any
 
-import tuner
-from scripts.benchmarks.rivals.data import format_of, quantisation_config
+import torch
+from torch import Tensor
+
+from tuner.report.comparison import RIVALS, Role
+from tuner.report.rivals.data import Call, Contender, Tokens, Weights, quantisation_config
+from tuner.report.rivals.lineup import format_of, rivals_of
+from tuner.runtime import Kernels, convert_weights
 from tuner.runtime.schemes import scheme_of
+from tuner.workload import Gemm
 from tuner.workload.scaling import BLOCK
 
 
-def rivals(gemm):
-    return {
-        "block FP8": {"DeepGEMM": deep_gemm, "CUTLASS": cutlass, "cuBLASLt": cublaslt, "Humming": humming}
-        | ({"FlashInfer": flashinfer} if gemm.quantise_a else {}),
-        "int4": {"Marlin": marlin, "Machete": machete, "Humming": humming},
-        "MXFP4": {"Marlin": marlin_float4, "Humming": humming},
-    }[format_of(gemm)]
+def rivals(gemm: Gemm) -> dict[str, Contender]:
+    contenders: dict[Role, Contender] = {
+        Role.DEEP_GEMM: deep_gemm,
+        Role.VLLM_CUTLASS: cutlass,
+        Role.CUBLASLT_BLOCKS: cublaslt,
+        Role.FLASHINFER: flashinfer,
+        Role.MARLIN: marlin_float4 if format_of(gemm) == "MXFP4" else marlin,
+        Role.MACHETE: machete,
+        Role.HUMMING: humming,
+    }
+    return {RIVALS[role]: contenders[role] for role in rivals_of(gemm)}
 
 
-def converted(gemm, weights):
+def converted(gemm: Gemm, weights: Weights) -> Any:
     if weights.scales is None:
         return weights.data
     names = scheme_of(config := quantisation_config(gemm)).names
     tensors = {names.weights: weights.data, names.scales: weights.scales}
-    return tuner.convert_weights(tensors, config, gemm.out_dtype)
+    return convert_weights(tensors, config, gemm.out_dtype)
 
 
-def ours(kernels, gemm, weights):
+def ours(kernels: Kernels, gemm: Gemm, weights: Weights) -> Call:
     if gemm.block_scales and not gemm.quantise_a:
         b, scales, dtype = weights.data.T, weights.scales.T, getattr(torch, gemm.out_dtype)
         return lambda given: kernels.scaled_mm(
-            given.x, b, given.padded_scales[: gemm.m], scales, out_dtype=dtype
+            given.x, b, given.padded_scales[: gemm.m], scales, out_dtype=dtype, constant_b=gemm.constant_b
         )
     packed = converted(gemm, weights)
-    return lambda given: kernels.linear(given.x, packed)
+    return lambda given: kernels.linear(given.x, packed, constant_b=gemm.constant_b)
 
 
-def quantiser(x, **layout):
+def quantiser(x: Tensor, **layout: bool) -> tuple[Tensor, Tensor]:
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
     return per_token_group_quant_fp8(x, BLOCK, use_ue8m0=False, **layout)
 
 
-def deep_gemm(gemm, weights):
+def deep_gemm(gemm: Gemm, weights: Weights) -> Call:
     from vllm.utils.deep_gemm import fp8_gemm_nt
 
-    def call(given):
+    def call(given: Tokens) -> Tensor:
         if gemm.quantise_a:
             a = quantiser(given.x, column_major_scales=True, tma_aligned_scales=True)
         else:
@@ -60,10 +70,10 @@ def deep_gemm(gemm, weights):
     return call
 
 
-def cutlass(gemm, weights):
+def cutlass(gemm: Gemm, weights: Weights) -> Call:
     from vllm._custom_ops import cutlass_scaled_mm
 
-    def call(given):
+    def call(given: Tokens) -> Tensor:
         a, scales = (
             quantiser(given.x, column_major_scales=True) if gemm.quantise_a else (given.x, given.by_column)
         )
@@ -72,10 +82,10 @@ def cutlass(gemm, weights):
     return call
 
 
-def cublaslt(gemm, weights):
+def cublaslt(gemm: Gemm, weights: Weights) -> Call:
     """It needs a multiple of 4 rows, and gets that padding for free."""
 
-    def call(given):
+    def call(given: Tokens) -> Tensor:
         if gemm.quantise_a:
             a, scales = quantiser(given.padded, column_major_scales=True)
         else:
@@ -86,7 +96,7 @@ def cublaslt(gemm, weights):
     return call
 
 
-def flashinfer(gemm, weights):
+def flashinfer(gemm: Gemm, weights: Weights) -> Call:
     from vllm.utils.flashinfer import flashinfer_fp8_blockscale_gemm
 
     return lambda given: flashinfer_fp8_blockscale_gemm(
@@ -94,7 +104,7 @@ def flashinfer(gemm, weights):
     )
 
 
-def marlin(gemm, weights):
+def marlin(gemm: Gemm, weights: Weights) -> Call:
     from vllm._custom_ops import gptq_marlin_repack
     from vllm.model_executor.layers.quantization.utils import marlin_utils as utils
     from vllm.scalar_type import scalar_types
@@ -108,7 +118,7 @@ def marlin(gemm, weights):
     )
 
 
-def marlin_float4(gemm, weights):
+def marlin_float4(gemm: Gemm, weights: Weights) -> Call:
     from vllm.model_executor.layers.quantization.utils import marlin_utils_fp4 as utils
 
     layer = torch.nn.Module()
@@ -120,7 +130,7 @@ def marlin_float4(gemm, weights):
     )
 
 
-def machete(gemm, weights):
+def machete(gemm: Gemm, weights: Weights) -> Call:
     from vllm._custom_ops import machete_mm, machete_prepack_B
     from vllm.scalar_type import scalar_types
 
@@ -131,10 +141,11 @@ def machete(gemm, weights):
     )
 
 
-def humming(gemm, weights):
-    from humming.layer import HummingLayer
+def humming(gemm: Gemm, weights: Weights) -> Call:
+    from humming.layer import HummingLayer  # type: ignore[import-not-found]
 
     data, scales, _ = weights
+    configs: tuple[Any, Any]
     if gemm.block_scales:  # its reader of checkpoints would round the scales, and quantise by token
         activations = {"dtype": "float8e4m3", "group_size": BLOCK}
         configs, data = (activations | {"group_size_n": BLOCK}, activations), data.view(torch.int32)
@@ -142,7 +153,7 @@ def humming(gemm, weights):
         configs = quantisation_config(gemm), None
     padding = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}  # as vLLM asks for
     layer = HummingLayer(gemm.n, gemm.k, *configs, **padding, torch_dtype=getattr(torch, gemm.out_dtype))
-    names = ("qweight", "scales") if format_of(gemm) == "int4" else ("weight", "weight_scale")
+    names = ("qweight", "scales") if format_of(gemm) == "integers" else ("weight", "weight_scale")
     layer.to(data.device).load_from_tensors(dict(zip(names, (data, scales), strict=True)))
     layer.transform()
     return lambda given: layer(given.x, input_scale=given.by_row)

@@ -1,0 +1,27 @@
+"""Races in real processes."""
+
+import time
+from contextlib import closing
+from dataclasses import replace
+
+from tests.report.rivals.fakes import INT4
+from tuner.report.rivals import racer
+
+
+def test_a_crash_or_a_hang_costs_only_that_rival_and_a_failing_row_only_itself(monkeypatch):
+    monkeypatch.setattr(racer, "RUNNER", "tests.report.rivals.unsound_runner:Runner")
+    monkeypatch.setattr(racer, "PATIENCE_S", 1)
+    with closing(racer.Racer("")) as racing:
+        first, failed, last = (racing.race(replace(INT4, m=m), None, {"barred": "so"}) for m in (2, 1, 3))
+        assert racing.race(INT4, None, {}, deadline=time.monotonic()) is None
+    causes = {"crashes": "at M = 2, the process exited with status 9.", "hangs": "at M = 2, no answer in 1 s"}
+    assert first == last and last.absent == causes | {"barred": "so"}
+    assert list(last.samples["burst"]) == ["right"] and failed.fault == "no memory"
+
+
+def test_a_folders_packages_come_first_and_an_unusable_pytorch_is_tried_once(tmp_path):
+    tries = tmp_path / "tries"
+    (tmp_path / "torch.py").write_text(f"open({str(tries)!r}, 'a').write('.')\nraise OSError('no CUDA')")
+    with closing(racer.Racer("", tmp_path)) as racing:
+        assert [racing.race(INT4, None, {}).fault for _ in range(2)] == ["OSError: no CUDA"] * 2
+    assert tries.read_text() == "."

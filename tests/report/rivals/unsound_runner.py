@@ -1,0 +1,28 @@
+"""A race's process, in which one contender crashes and another hangs."""
+
+import os
+import time
+
+from tuner.errors import TunerError
+from tuner.report.rivals.result import Result
+
+
+class Runner:
+    def __init__(self, db, packages):
+        self.entered = []
+
+    def prepare(self):
+        return {"PyTorch": "1"}
+
+    def begin(self, gemm, routing):
+        if gemm.m == 1:
+            raise TunerError("no memory")
+        self.entered = []
+        return ["crashes", "right", "hangs", "barred"]
+
+    def enter(self, name):
+        self.entered.append(name)
+        {"crashes": lambda: os._exit(9), "hangs": lambda: time.sleep(60)}.get(name, print)()
+
+    def finish(self, bursts_only):
+        return Result({}, {"burst": {name: [1, 1] for name in self.entered}})
