@@ -66,7 +66,8 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def model(folder):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
+    # vLLM cannot warm up LoRA on a tied head that is wider than its vocabulary.
+    sizes = {"hidden_size": 192, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.Qwen3Config(
         **sizes, num_hidden_layers=LAYERS, vocab_size=VOCABULARY, tie_word_embeddings=True
     )
