@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import linear
 
 from tests.shapes.writers import event, torch_arguments, trace
+from tuner.shapes.formats.pytorch.labels import without_broken_labels
 from tuner.workload import Gemm
 
 GEMM = Gemm(12, 48, 32, "bfloat16", b_layout="nk")
@@ -204,3 +205,24 @@ def test_an_endless_event_is_refused(read, monkeypatch):
     assert read.error('{"traceEvents": [{"name": "' + "x" * 2**21).startswith(
         "log:1: there is no event in 1 MiB"
     )
+
+
+def test_quotes_in_a_label_do_not_spoil_the_trace(read, record):
+    def labelled():
+        with torch.profiler.record_function('{"device": "cpu"}(12): run'):
+            linear(ones(12, 32), ones(48, 32))
+
+    assert read(record(labelled)) == [GEMM]
+
+
+@pytest.mark.parametrize(
+    ("label", "left"), [('L("a", "b")\n(1): <module>', ""), (r"torch\cuda.py", ""), (r"a \"b\"", 'a "b"')]
+)
+def test_a_label_is_mended_wherever_the_blocks_end(label, left):
+    frame = f'{{"ph": "X", "cat": "python_function", "name": "{label}", "pid": 1}}'
+    other_order = '{"ph": "X", "cat": "user_annotation", "name": "a", "args": {"b": "c", "pid": 1}}'
+    text = f"[{frame}, {other_order}, {frame}]"
+    for size in range(1, len(text)):
+        blocks = (text[at : at + size] for at in range(0, len(text), size))
+        events = json.loads("".join(without_broken_labels(blocks)))
+        assert [each["name"] for each in events] == [left, "a", left]

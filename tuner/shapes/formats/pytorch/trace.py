@@ -9,6 +9,7 @@ from typing import Any
 
 from tuner.shapes.document import Document, Head
 from tuner.shapes.formats.pytorch.arguments import FIELDS, arguments_of
+from tuner.shapes.formats.pytorch.labels import without_broken_labels
 from tuner.shapes.formats.pytorch.operators import MULTIPLIES, PARAMETERS, call_items
 from tuner.shapes.json_stream import streamed_items
 from tuner.shapes.json_values import json_start
@@ -117,7 +118,7 @@ def _nanoseconds(microseconds: Any) -> int:
 def _read(document: Document, options: Options) -> Iterator[Item]:
     trace = _Trace()
     path = "item" if json_start(document.head).startswith("[") else "traceEvents.item"
-    for number, event in enumerate(streamed_items(document, path), 1):
+    for number, event in enumerate(streamed_items(without_broken_labels(document.blocks()), path), 1):
         try:
             trace.add(event)
         except (AttributeError, KeyError, TypeError, OverflowError) as error:
