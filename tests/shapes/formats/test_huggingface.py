@@ -223,6 +223,13 @@ def test_what_is_left_out_is_named_with_its_share(read, layers, changes, expecte
     assert layers(config(**changes)) == expected and read.said(named) == 1
 
 
+def test_a_layer_that_stays_in_float32_is_left_out(read, layers, monkeypatch):
+    routed = config(model_type="hunyuan_v1_moe", num_experts=24, head_dim=64)
+    assert (24, 512, 3) not in layers(routed) and read.said("gate.wg") == 1
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "_keep_in_fp32_modules_strict", ["lm_head"])
+    assert layers(config()) == ATTENTION + FEED_FORWARD and read.said("lm_head") == 1
+
+
 def test_the_unlisted_share_is_of_the_linear_weights(read):
     read(config(architectures=["LlamaForSequenceClassification"]), m=1)
     assert read.listed.unlisted_share == 0
@@ -312,6 +319,7 @@ def hub(tmp_path, monkeypatch):
         return f"model/{file}"
 
     monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    monkeypatch.setattr("huggingface_hub.file_exists", lambda _, file: Path("model", file).exists())
     return asked
 
 
@@ -326,6 +334,19 @@ def test_a_folder_or_a_hub_name_stands_for_its_configuration(hub, capsys):
     with pytest.raises(InputError, match=r"'owner/other' is not a file, and the Hub gave no config.json"):
         sizes_of("owner/other")
     assert capsys.readouterr().out.count("is looked up on the Hugging Face Hub") == len(hub)
+
+
+@pytest.mark.parametrize("source", ["model", "model/config.json", "owner/Model-1.5B"])
+def test_quantisation_that_only_another_file_states_is_named(hub, capsys, source):
+    def is_named():
+        assert sizes_of(source)
+        return "hf_quant_config.json is not read" in capsys.readouterr().out
+
+    assert not is_named()
+    Path("model/hf_quant_config.json").write_text("{}")
+    assert is_named()
+    Path("model/config.json").write_text(config(quantization_config={"quant_method": "gptq", "bits": 4}))
+    assert not is_named()
 
 
 @pytest.mark.parametrize("path", ["lists/shapes.csv", "lists/a.ndjson", "model/shapes", "./shapes", "a/b/c"])
@@ -413,7 +434,7 @@ def test_a_bias_follows_the_scales(read):
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, "their weight_block_size is [64, 64]"),
         (compressed(FLOAT8 | BLOCKS, FLOAT8 | {"strategy": "token"}), "their group_size is missing"),
         (compressed(FLOAT8 | {"strategy": "channel"}, None), "their input_activations is missing"),
-        ({"quant_method": "fp8", "ignored_layers": ["layers.0.ffn"]}, "'layers.0.ffn' says"),
+        ({"quant_method": "fp8", "ignored_layers": ["layers.*.ffn"]}, "'layers.*.ffn' says"),
         ({"quant_method": "gptq", "bits": 3, "group_size": 128}, "their bits is 3"),
     ],
 )

@@ -100,3 +100,27 @@ def test_scales_by_channel_are_a_layer_that_vllm_keeps(read, experts):
     channels = {"quant_method": "fp8"}
     assert experts(QWEN, channels) == [layer(**FLOAT8, epilogue="col_scale+swiglu")]
     assert not experts(QWEN, channels, engine="vllm") and read.said("without block scales") == 1
+
+
+def test_experts_of_another_type_than_the_other_layers_are_unsupported(read, experts):
+    assert experts(QWEN | {"expert_dtype": "fp8"}, BLOCKS) == [layer(**FLOAT8, block_scales=True)]
+    assert experts(QWEN | {"expert_dtype": "fp4"}, BLOCKS) == []
+    assert read.said("their expert_dtype is 'fp4'") == 1 and read.listed.gemms[0].block_scales
+
+
+@pytest.mark.parametrize(
+    ("spared", "queries", "expert_layers"),
+    [
+        ("model.layers.1.self_attn.renamed", 2, 3),
+        ("model.layers.1.renamed", 2, 2),
+        ("model.layers.1.mlp.experts.5.down_proj", 3, 2),
+        ("model.layers.3.draft_proj", 3, 3),
+        ("model.layers.3*", 3, 3),
+        ("*.renamed", 0, 0),
+    ],
+)
+def test_an_unknown_spared_name_puts_only_its_module_in_doubt(read, experts, spared, queries, expert_layers):
+    found = experts(QWEN | {"head_dim": 128}, BLOCKS | {"modules_to_not_convert": [spared]})
+    assert sum(gemm.count for gemm in found) == expert_layers
+    assert sum(gemm.count for gemm in read.listed.gemms if gemm.n == 1024) == queries
+    assert read.said("their quantisation differs") == (queries + expert_layers < 6)

@@ -112,7 +112,7 @@ def _model(config: Any, names: list[str]) -> Any:
         is_text_of_another = config.model_type.endswith("_text") and not model.can_generate()
         if is_text_of_another and (not names or any(map(_TEXT_TYPE.search, names))):
             # Only the class of the whole model has the head.
-            model.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+            model.lm_head = torch.nn.Linear(config.hidden_size, config.vocab_size, bias=False, dtype=DTYPE)
     return model
 
 

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.requirements import MissingPackageError, install_command
 
 CONFIG = "config.json"
+_MODELOPT = "hf_quant_config.json"
+_QUANTISATION_FILES = (
+    _MODELOPT,
+    "quantize_config.json",
+    "quant_config.json",
+)  # the others are GPTQ's and AWQ's
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.([a-z]+|bz2)", re.IGNORECASE)
@@ -29,6 +35,18 @@ def fetch_config(name: str) -> str:
     except Exception as error:  # the errors of its HTTP client come through too
         cause = " ".join(str(error).split())
         raise InputError(f"{name!r} is not a file, and the Hub gave no {CONFIG} for it: {cause}") from error
+
+
+def quantisation_file(source: str) -> str | None:
+    """The file beside a configuration in which its quantiser has written its settings, if there is one."""
+    with suppress(Exception):  # a configuration may come from the Hub's cache, with no network
+        if is_hub_name(source):
+            from huggingface_hub import file_exists
+
+            return _MODELOPT if file_exists(source, _MODELOPT) else None
+        if (path := Path(source)).name == CONFIG:
+            return next((name for name in _QUANTISATION_FILES if path.with_name(name).is_file()), None)
+    return None
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Find the linear layers among the modules of a built model, and account for its other matrices."""
 
 import contextlib
+import fnmatch
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -26,12 +27,17 @@ def contents_of(model: Any) -> Contents:
     layouts = {module: _layout_of_experts(module, parent) for module, parent in parents.items()}
     # Square experts show no layout, but others of their class may.
     by_class = {type(module): layout for module, layout in layouts.items() if layout}
+    in_float32 = model._keep_in_fp32_modules_strict or ()  # patterns, which loading applies
     for name, module in modules.items():
         parent = parents[module]
         width = next((vars(parent)[key] for key in _HEAD_WIDTHS if key in vars(parent)), None)
         is_grouped = is_experts(type(module))
         whole = _expert_layer(module, parent) if is_grouped else None
         for weight, layer in _layers_in(name, module, layouts[module] or by_class.get(type(module))):
+            if weight.dtype != DTYPE or any(
+                fnmatch.fnmatchcase(layer.name, f"*{each}*") for each in in_float32
+            ):
+                continue
             read.add(id(weight))
             if layer.weights:
                 part = parts[module] if layer.part is Part.TEXT else layer.part

@@ -13,6 +13,7 @@ from tuner.shapes.rows import UnsupportedError
 from tuner.shapes.sizes import quoted
 
 KEY = "quantization_config"
+EXPERT_KEY = "expert_dtype"  # beside it. With this, a float8 model has routed experts of another type
 
 _EXCEPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _BY_LAYER = ("dynamic", "modules_in_block_to_quantize")
@@ -25,18 +26,20 @@ _BESIDE_THE_DECODER = re.compile(
 class Quantisation:
     """Which layers of a model whose type is `dtype` are quantised, and how."""
 
-    def __init__(self, settings: object, model: Contents, dtype: str | None) -> None:
-        self._settings, self._dtype = settings, dtype
+    def __init__(self, settings: object, model: Contents, dtype: str | None, expert_dtype: object) -> None:
+        self._settings, self._dtype, self._expert_dtype = settings, dtype, expert_dtype
         lists = [settings.get(key) for key in _EXCEPTIONS] if isinstance(settings, dict) else []
         self._exceptions = [str(name) for names in lists if isinstance(names, list) for name in names]
         self._spared: set[str] = set()
-        self._unmatched: list[str] = []  # exceptions that may mean a layer which is called otherwise here
+        # Exceptions that may mean a layer which is called otherwise here, each with the module that has it.
+        self._unmatched: dict[str, str] = {}
         names = {each.name: _dotted(each.name) for each in model.layers}
+        modules = {name[: at + 1] for name in names.values() for at in range(len(name)) if name[at] == "."}
         for exception in self._exceptions:
             matches = _matcher(exception)
             self._spared.update(found := [name for name, dotted in names.items() if matches(name, dotted)])
             if not found and not _BESIDE_THE_DECODER.search(exception):
-                self._unmatched.append(exception)
+                self._unmatched[exception] = _module_of(exception, modules)
 
     def columns(self, layer: Layer) -> dict[str, Any]:
         """The columns that quantisation changes.
@@ -47,6 +50,8 @@ class Quantisation:
             raise UnsupportedError(f"{KEY} is not an object")
         if not self._covers(layer, self._settings):
             return {}
+        if layer.part is Part.EXPERT and self._expert_dtype not in (None, "fp8"):
+            raise UnsupportedError(f"their {EXPERT_KEY} is {quoted(str(self._expert_dtype))}")
         if self.scheme.refusal and self._dtype is None:
             raise UnsupportedError("their output has no type, so add dtype to the file")
         return self.scheme.columns(self._dtype or "")
@@ -68,7 +73,9 @@ class Quantisation:
             return bool(settings.get("lm_head", is_default)) and not is_spared
         if layer.part is Part.TOWER:  # tools differ on these, and only the checkpoint tells
             raise UnsupportedError("the file does not say whether they are quantised")
-        doubts = [name for name in self._unmatched if "expert" in layer.name or "expert" not in name]
+        dotted = _dotted(layer.name)
+        near = (name for name, module in self._unmatched.items() if dotted.startswith(module))
+        doubts = [name for name in near if "expert" in layer.name or "expert" not in name]
         if doubts := doubts or list(filter(settings.get, _BY_LAYER)):
             raise UnsupportedError(f"their quantisation differs, as {quoted(doubts[0])} says")
         return True
@@ -77,6 +84,19 @@ class Quantisation:
 def _dotted(name: str) -> str:
     """A name between dots, and without `model`, which checkpoints and transformers put in other places."""
     return f".{'.'.join(word for word in name.split('.') if word not in ('model', ''))}."
+
+
+def _module_of(exception: str, modules: set[str]) -> str:
+    """The innermost of the dotted modules within which an exception lies.
+
+    A layer's number is never renamed, so one that the model lacks, such as a draft layer's, leads nowhere.
+    """
+    module = "."
+    for word in _dotted(exception).removesuffix("*.").strip(".").split("."):
+        if (inner := f"{module}{word}.") not in modules:
+            return inner if word.isdigit() and f"{module}0." in modules else module
+        module = inner
+    return module
 
 
 def _matcher(exception: str) -> Callable[[str, str], object]:

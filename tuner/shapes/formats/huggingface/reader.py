@@ -12,7 +12,7 @@ from tuner.errors import InputError
 from tuner.runtime.schemes import Scheme
 from tuner.shapes.document import Document
 from tuner.shapes.formats.huggingface import quantisation, vllm
-from tuner.shapes.formats.huggingface.hub import needing_transformers
+from tuner.shapes.formats.huggingface.hub import needing_transformers, quantisation_file
 from tuner.shapes.formats.huggingface.layers import (
     Contents,
     IndivisibleError,
@@ -86,6 +86,10 @@ def _read(document: Document, options: Options) -> Iterator[Item]:
     yield from _Listing(document, options, config, modules.contents_of(built.model), dtype).items()
     if built.left_out:
         yield Unsupported(_line(document, _TEXT), f"all but the text model, because {built.left_out}")
+    if not _setting(config, quantisation.KEY) and (file := quantisation_file(document.name)):
+        yield Notice(
+            f"the checkpoint is quantised, but {file} is not read, so these are its layers unquantised"
+        )
     if _setting(config, "auto_map"):
         yield Notice(_OWN_CODE)
     yield from map(Notice, built.remarks)
@@ -101,7 +105,10 @@ class _Listing:
         self._options, self._model, self._dtype = options, model, dtype
         self._gpus = options.tensor_parallel or 1
         settings = config.get(quantisation.KEY) or _setting(config, quantisation.KEY)
-        self._quantisation = quantisation.Quantisation(settings, model, dtype) if settings else None
+        of_experts = _setting(config, quantisation.EXPERT_KEY)
+        self._quantisation = (
+            quantisation.Quantisation(settings, model, dtype, of_experts) if settings else None
+        )
         # The weights that are left out, by name, under each cause and the line that is unsupported, if any.
         self._left_out: dict[tuple[str, int | None], Counter[str]] = {}
 
