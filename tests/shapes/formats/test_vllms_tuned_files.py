@@ -64,3 +64,8 @@ def test_other_kinds_are_unsupported(read_named, notices, name, cause):
 def test_a_renamed_file_is_refused(read_named):
     with pytest.raises(InputError, match="only the file's name holds N, K"):
         read_named("tuned.json")
+
+
+def test_a_file_for_another_backend_is_told_by_its_tiles(read_named):
+    (gemm,) = read_named("E=16,N=384,backend=other.json", '{"4": {"tile_m": 16}}', chain=512, top_k=2)
+    assert (gemm.m, gemm.experts) == (4, 16)

@@ -16,7 +16,9 @@ from tuner.shapes.rows import BadRow, Format, Item, Notice, Options, Row, Unsupp
 from tuner.shapes.sizes import parse_whole, quoted
 from tuner.workload.scaling import BLOCK
 
-_SIGN = re.compile(r'\{\s*+("triton_version"[^,]*+,\s*+)?"[0-9]++"\s*+:\s*+\{[^{}]*?"BLOCK_SIZE_[MNK]"')
+_SIGN = re.compile(
+    r'\{\s*+("triton_version"[^,]*+,\s*+)?"[0-9]++"\s*+:\s*+\{[^{}]*?"(BLOCK_SIZE_[MNK]|tile_m)"'
+)
 _FIELD = re.compile(r"(?<![A-Za-z0-9])([ENK]|dtype|block_shape)=(\[[^]]*\]|\w+)")
 _READ = ("fp8_w8a8", f"[{BLOCK},{BLOCK}]")
 _COLUMNS = {"dtype": "float8_e4m3fn", "a_layout": "mk", "b_layout": "nk", "block_scales": True}
@@ -24,7 +26,8 @@ _LIKELY = (("out_dtype", "bfloat16"),)
 _INCOMPLETE = "experts whose file lacks two sizes: give the model's hidden size as --chain, and its --top-k"
 _NAMELESS = (
     "only the file's name holds N, K and the type, so keep the name that vLLM gave it, such as "
-    "N=1536,K=512,device_name=GPU,dtype=fp8_w8a8,block_shape=[128,128].json"
+    "N=1536,K=512,device_name=GPU,dtype=fp8_w8a8,block_shape=[128,128].json; "
+    "a file for another kernel than a GEMM holds no shape list"
 )
 
 
