@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from tuner.report.comparison import BASELINES, RIVALS, SAFE_M, Comparison, Entry, Role, Timing, Verdict
 from tuner.report.present.figures import BEST, Score, Summary, Worst, known_spread
+from tuner.report.present.headline import duration
 from tuner.report.present.matchup import MEASURED, Matchup, control, timed_rivals
 from tuner.report.present.over_m import Step
 
@@ -155,7 +156,7 @@ def findings(summary: Summary) -> Iterator[tuple[str, str]]:
     if summary.worst_step:
         yield "Worst step across a switch", _step(summary.worst_step, summary.switches)
     if summary.saving_us is not None:
-        saving = f"{summary.saving_us:,.1f} µs{mark(summary.over[BEST].another_run)}"
+        saving = f"{duration(summary.saving_us)}{mark(summary.over[BEST].another_run)}"
         share = f"{summary.saving_share:.1%} of their time"
         yield "Saving over the best baselines", f"{saving}, or {share}, with each row weighted by its count"
     if (launch := summary.dependent_launch).shapes:
