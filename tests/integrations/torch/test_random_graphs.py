@@ -183,3 +183,43 @@ def test_a_rewritten_graph_is_as_accurate_as_the_original(program, seed):
     for ours, theirs, right in zip(found, run(*inputs, F.linear), exact, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         assert (ours - right).norm() <= 2 * (theirs - right).norm()
+
+
+@torch.library.custom_op("tests::triple", mutates_args=["x"])
+def triple(x: torch.Tensor) -> None:
+    x.mul_(3)
+
+
+def written_copy(x, w, r):
+    copy = x.clone()
+    triple(copy)
+    return our_linear(x, r, None).flip(1) + our_linear(copy, w, None).flip(0)
+
+
+def written_after_its_cast(x, w, r):
+    wide = r.float()
+    triple(r)
+    return (our_linear(x, w, None) + wide).to(x.dtype)
+
+
+def written_term(x, w, r):
+    total = r + our_linear(x, w, None)
+    triple(r)
+    normed = total * (total.square().mean(-1, True) + 0.5).rsqrt()
+    return total + our_linear(our_linear(normed, w, None).flip(0), w, None)
+
+
+def written_before_the_gate(x, w, r):
+    both = our_linear(x, w, None)
+    triple(x)
+    gate, up = both.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+@pytest.mark.parametrize("run", [written_copy, written_after_its_cast, written_term, written_before_the_gate])
+def test_no_read_moves_past_a_write(run):
+    """vLLM's passes leave writes in the middle of a graph."""
+    inputs = (torch.randn(3, N, N) / 6).bfloat16()
+    found = rewritten(run, inputs.unbind(), lambda best, forms: best)(*inputs.clone())
+    right = rewritten(run, inputs.unbind(), lambda best, forms: None)(*inputs.clone())
+    assert (found - right).norm() < 0.01 * right.norm()

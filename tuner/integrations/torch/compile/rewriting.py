@@ -12,7 +12,7 @@ from torch.fx import Graph, Node, map_arg
 
 from tuner.integrations.torch import schemas
 from tuner.integrations.torch.compile.forms import Form, forms_of
-from tuner.integrations.torch.compile.nodes import same, value
+from tuner.integrations.torch.compile.nodes import rows_of, same, value
 from tuner.integrations.torch.compile.pointwise import Read
 from tuner.integrations.torch.compile.products import Product, products_of
 from tuner.integrations.torch.workloads import key_for_cpp
@@ -40,16 +40,27 @@ def rewrite(graph: Graph, choose: Choice, sums: Collection[Node]) -> None:
 
 def _crosses(form: Form, mutations: Sequence[Node]) -> bool:
     """Whether it would move a read past a write. A graph's writes come last, unless a pass has moved them."""
-    is_plain = form.a is form.products[0].a and list(form.ends) == [form.products[0].node]
-    first = min(each.node for each in form.products) if form.a is form.products[0].a else form.a
-    return not is_plain and any(first < write < max(form.ends) for write in mutations)
+    if not (earlier := [write for write in mutations if write < max(form.ends)]):
+        return False
+    a = rows_of(form.a) if len(form.products) > 1 else form.a  # each product may have its own copy
+    given, first, pending = {a, *_beside_a(form)}, min(form.ends), set(form.ends)
+    while pending:  # over the nodes that the form absorbs
+        pending.remove(node := max(pending))
+        first = min(first, node)
+        pending |= {each for each in node.all_input_nodes if type(value(each)) is not torch.SymInt} - given
+    return first < earlier[-1]
+
+
+def _beside_a(form: Form) -> list[Node]:
+    """The call's other tensors."""
+    factors = (node for each in form.products for node in (each.b, *each.scales.values()))
+    return [*factors, *(read.node for read in form.reads.values())]
 
 
 def _replace(form: Form) -> dict[Node, Node]:
     """Puts the call in the graph, and gives the node that now stands for each of the form's ends."""
     place, graph = min(form.ends), form.a.graph
-    factors = (node for each in form.products for node in (each.b, *each.scales.values()))
-    for node in (form.a, *factors, *(read.node for read in form.reads.values())):
+    for node in (form.a, *_beside_a(form)):
         _move_before(place, node)
     with graph.inserting_before(place):
         results = [result := _call(form)]
