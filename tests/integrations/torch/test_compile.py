@@ -154,6 +154,14 @@ def test_a_fused_form_runs_only_where_it_wins_whatever_the_other_products_do(rou
     assert graphs.workloads() == at_any_m(RESIDUAL)
 
 
+def test_a_form_that_wins_at_too_few_sizes_is_a_miss_even_if_it_wins_at_the_traced_one(routed):
+    model, applied = routed(block(), [RESIDUAL])
+    torch._dynamo.mark_dynamic(x := rows(8, 64), 0, min=2, max=600)
+    torch.compile(model, backend=(graphs := Graphs()))(x)
+    assert graphs.workloads() == []
+    assert applied.misses() == [replace(RESIDUAL, m=9)]
+
+
 def test_batch_invariance_fuses_nothing_and_never_falls_back_to_pytorch(routed):
     (plain, fused), graphs = (replace(each, batch_invariant=True) for each in (PLAIN, RESIDUAL)), Graphs()
     model, _ = routed(block(), [fused], batch_invariant=True)

@@ -5,11 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch.fx import Graph
-
 from tuner.integrations.torch.compile.forms import Form, forms_of
 from tuner.integrations.torch.compile.nodes import value
-from tuner.integrations.torch.compile.products import Product, products_of
+from tuner.integrations.torch.compile.products import Product
 from tuner.integrations.torch.compile.state import note, router_of
 from tuner.integrations.torch.compile.sums import Sums, without_sums
 from tuner.integrations.torch.unfused import is_one_kernel
@@ -28,9 +26,9 @@ class Chooser:
     `usual_m` may name the sizes that forms are judged at.
     """
 
-    def __init__(self, graph: Graph, sums: Sums, may_guard: bool, usual_m: Sequence[int] = ()) -> None:
+    def __init__(self, products: list[Product], sums: Sums, may_guard: bool, usual_m: Sequence[int]) -> None:
         self._noted, self._usual = set[Product](), [range(m, m + 1) for m in sorted(usual_m)]
-        self._sums, wins = sums, _fused_wins(graph, sums)
+        self._sums, wins = sums, _fused_wins(products, sums)
         self._sizes = {key: _sizes_of_graph(*each, may_guard) for key, each in wins.items()}
 
     def __call__(self, forms: Sequence[Form]) -> Form | None:
@@ -45,27 +43,32 @@ class Chooser:
 
     def _is_served(self, form: Form) -> bool:
         """Whether it wins at some of the graph's M, or at most of them if it is fused."""
-        m = form.products[0].m
         if form.gemm.batch_invariant:
             return bool(_served(form))
-        if isinstance(m, int):
-            sizes = [range(m, m + 1)]
-        else:
-            sizes = self._usual or self._sizes.get(m.node.expr) or [_bounds(m)]
+        sizes = self._judged_at(form)
         wins = _count(_where(all, [sizes, _served(form)]))
         return wins > 0 if is_one_kernel(form.gemm) else 2 * wins > _count(sizes)
 
+    def _judged_at(self, form: Form) -> Sizes:
+        if isinstance(m := form.products[0].m, int):
+            return [range(m, m + 1)]
+        return self._usual or self._sizes.get(m.node.expr) or [_bounds(m)]
+
     def _note(self, form: Form, is_taken: bool) -> None:
+        """At the traced M, unless a form that is not taken wins there: then at the first where it fails."""
         db, m = form.products[0].db, _hint(form.products[0].m)
         if m and (router := router_of(db)) and (is_taken or self._noted.isdisjoint(form.products)):
             self._noted.update(form.products)
+            if not is_taken and any(m in each for each in _served(form)):
+                lost = _where(lambda has: has == [True, False], [self._judged_at(form), _served(form)])
+                m = lost[0].start if lost else m
             gemm = replace(form.gemm, m=m)
             note(db, gemm, None if is_taken else router.objection(gemm, value(form.a).device))
 
 
-def _fused_wins(graph: Graph, sums: Sums) -> dict[object, tuple[Any, list[Sizes]]]:
+def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, list[Sizes]]]:
     """Each symbolic M, with the sizes at which a fused form wins, for each product that has any."""
-    products = [each for each in products_of(graph) if not isinstance(each.m, int)]
+    products = [each for each in products if not isinstance(each.m, int)]
     wins: dict[Product, Sizes] = {}
     for index, product in enumerate(products):
         for form in forms_of(product, products[index + 1 :], sums):

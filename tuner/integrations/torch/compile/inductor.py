@@ -44,9 +44,7 @@ class Pass(CustomGraphModulePass):
 
     def __init__(self, earlier: CustomGraphModulePass | None) -> None:
         self._earlier = earlier
-        self.usual_m: tuple[int, ...] | None = (
-            None  # set for vLLM, which drops all guards and rounds every sum
-        )
+        self.usual_m: tuple[int, ...] | None = None  # set for vLLM, which drops all guards
 
     def __call__(self, module: GraphModule) -> None:
         if self._earlier:
@@ -55,10 +53,11 @@ class Pass(CustomGraphModulePass):
         if any(node.target in (schemas.plain_linear, schemas.matmul, schemas.mark) for node in graph.nodes):
             state.digests()  # `uuid` is not asked while the caches are off
             may_guard = self.usual_m is None and not V.aot_compilation and not is_backward(graph)
-            sums = unstored_sums(graph) if self.usual_m is None else {}
-            for each in products_of(graph):  # the calls that `rewrite` puts in their place lack this
+            sums = unstored_sums(graph) if self.usual_m is None else {}  # `--for vllm` stores every sum
+            products = products_of(graph)
+            for each in products:  # the calls that `rewrite` puts in their place lack this
                 each.node.meta[_MAY_RESTORE] = each.has_pytorchs_kernel and bool(state.router_of(each.db))
-            rewrite(graph, Chooser(graph, sums, may_guard, self.usual_m or ()), sums)
+            rewrite(graph, Chooser(products, sums, may_guard, self.usual_m or ()), sums)
             _restore(module)
 
     def uuid(self) -> Any:
