@@ -32,7 +32,7 @@ class _Order(NamedTuple):
 
 def _parts(gemms: Sequence[Gemm], ranges: Ranges) -> list[tuple[Gemm, range]]:
     own = {gemm.any_m: ranges[gemm] if isinstance(ranges, Mapping) else ranges for gemm in gemms}
-    own |= {gemm: [range(gemm.n, gemm.n + 1)] for gemm in own if gemm.symmetric}  # which has no other M
+    own |= {gemm: [range(m, m + 1)] for gemm in own if (m := gemm.only_m)}
     return [(gemm, sizes) for gemm in own for sizes in own[gemm]]
 
 

@@ -58,8 +58,8 @@ class Reporter:
 
     def sizes_of(self, family: Gemm, sampling: Sampling) -> dict[Gemm, bool]:
         """Returns the rows that stand for the ranges, and whether each is timed in bursts only."""
-        if family.symmetric:  # which has no other M, and whose A would not hold its B
-            return {replace(family, m=family.n): False}
+        if family.only_m:
+            return {replace(family, m=family.only_m): False}
         # A call may also be served from a family with fewer promises.
         related = families_of(r for r in self._records if (r.gemm.n, r.gemm.k) == (family.n, family.k))
         edges = {span.last_m for records in related.values() for span in spans_of(records)}
@@ -82,7 +82,7 @@ class Reporter:
             for gemm, gpu_key in self._database.latest_comparisons()
             if gpu_key == self._gpu.key and sampling.covers(gemm.m) and gemm.any_m == family
         }
-        if family.symmetric or not found:
+        if family.only_m or not found:
             return list(self.sizes_of(family, sampling))
         return [replace(family, m=m) for m in sorted(found.union(sampling.single_m))]
 

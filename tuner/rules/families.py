@@ -46,8 +46,8 @@ def unsupported(gemm: Gemm, gpu: Gpu, families: Iterable[Family]) -> list[str]:
     """Why none of `families` can run the workload; nothing if one can."""
     if reasons := list(untunable(gemm)):
         return reasons
-    if gemm.symmetric and gemm.m != gemm.n:
-        return [f"symmetric needs M to be N, which is {gemm.n}"]
+    if gemm.only_m not in (None, gemm.m):
+        return [f"symmetric needs M to be N, which is {gemm.only_m}"]
     refusals = [list(family.refusals(gemm, gpu)) for family in families]
     if not all(refusals):
         return []

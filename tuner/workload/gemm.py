@@ -74,6 +74,11 @@ class Gemm(Columns):
         """The workload at M = 1, which stands for all that differ from it only in M."""
         return self if self.m == 1 else resized(self, 1, self.n, self.k, self.batch, self.count)
 
+    @property
+    def only_m(self) -> int | None:
+        """The one M that it can have, or None if it can have any."""
+        return self.n if self.symmetric else None
+
     def columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in COLUMNS}
 
