@@ -35,6 +35,7 @@ from tuner.errors import InputError
 from tuner.measure.data import Data, distribution
 from tuner.measure.rotation import Rotation
 from tuner.measure.tolerance import tolerance
+from tuner.report.rivals.cuda import replay_us
 from tuner.report.sizes import random_m
 from tuner.rules.dense import is_dense_product
 from tuner.runtime.devices import gpu_at
@@ -109,31 +110,6 @@ def captured(product, sets):
         for a, b, out in sets:
             product(a, b, out=out)
     return graph
-
-
-def mark():
-    event = torch.cuda.Event(enable_timing=True)
-    event.record()
-    return event
-
-
-def replay_us(graphs, clear, replays=1):
-    """One replay's time in each turn, from its later half.
-
-    A replay before the first turn only fills the stream, so that no time includes the host's.
-    """
-    graphs[0].replay()
-    spans, settling = [], replays // 2
-    for graph in graphs:
-        clear()
-        for _ in range(settling):
-            graph.replay()
-        start = mark()
-        for _ in range(replays - settling):
-            graph.replay()
-        spans.append((start, mark()))
-    torch.cuda.synchronize()
-    return [1e3 * start.elapsed_time(end) / (replays - settling) for start, end in spans]
 
 
 def timed(graphs, calls, clear, order, replays=1, seconds=0):

@@ -18,12 +18,13 @@ from torch.utils._pytree import tree_leaves
 
 import tuner
 from scripts.benchmarks import networks
-from scripts.benchmarks.against_torch import THERE_AND_BACK, replay_us, timed
+from scripts.benchmarks.against_torch import THERE_AND_BACK, timed
 from scripts.benchmarks.model_cases import CASES, COMPILED, EAGER, GRAPH, TRAINED
 from tuner.integrations.torch.compile import compiled_products
 from tuner.integrations.torch.router import name_of
 from tuner.integrations.torch.workloads import shape_list
 from tuner.measure.device_lock import DeviceLock
+from tuner.report.rivals.cuda import replay_us
 
 MAX_ERROR_RATIO = 2
 SHORT_TURN_US = 30_000

@@ -8,9 +8,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scripts.benchmarks import against_torch, model_steps, models
+from scripts.benchmarks import model_steps, models
 from scripts.benchmarks.runs import TOO_SLOW
 from tests.integrations.torch.stand_in import drop_the_end_of_k, store
+from tuner.report.rivals import cuda
 from tuner.shapes import read_shapes
 
 TINY = ["--tiny", "--device=cpu", "--modes=eager"]
@@ -71,7 +72,7 @@ def test_the_sides_take_turns_there_and_back(monkeypatch):
         now = sum(map(step_ms.get, replays))
         return SimpleNamespace(ms=now, elapsed_time=lambda end: end.ms - now)
 
-    monkeypatch.setattr(against_torch, "mark", mark)
+    monkeypatch.setattr(cuda, "_mark", mark)
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     sides = {name: SimpleNamespace(replay=lambda name=name: replays.append(name)) for name in step_ms}
     row = model_steps.speed(sides, model_steps.LONG_TURN_US, seconds=0)
