@@ -61,8 +61,10 @@ def captured(run):
 
 def planted(tokens):
     """The ids are (1, 3) and (3, 1) in turn, and no expert has NaN."""
-    x, w1, w2, factors, ids = calls.planted([[1, 3], [3, 1]] * (tokens // 2), "cuda")
-    return x, w1[1].repeat(4, 1, 1), w2, factors, ids.int()
+    x, _, _, *routes = calls.planted(FAULTS["empty experts"], "cuda")
+    x, factors, ids = (each.repeat(tokens // 2, 1) for each in (x, *routes))
+    w1 = torch.eye(64).to(x).repeat(4, 1, 1)
+    return x, w1, w1 * torch.arange(1, 5).to(x).view(4, 1, 1), factors.float(), ids.int()
 
 
 def assert_rows(found, first, second):
@@ -121,8 +123,8 @@ def test_routings_that_others_got_wrong(serving, hopper, sort_kernels):
     for name, fault in FAULTS.items():
         if len(fault.ids) > most:
             continue
-        x, w1, w2, factors = (torch.tensor(each).to("cuda", torch.bfloat16) for each in fault.tensors(64))
-        ids, out = torch.tensor(fault.ids, device="cuda"), torch.full_like(x, torch.nan)
+        x, w1, w2, factors, ids = calls.planted(fault, "cuda")
+        out = torch.full_like(x, torch.nan)
         torch.cuda.empty_cache()
         [torch.full((size,), torch.nan, device="cuda") for size in (1 << 17, 1 << 22)]
         kernels.experts(x, w1, w2, factors, ids, activation="relu", out=out)

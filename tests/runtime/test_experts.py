@@ -9,7 +9,6 @@ import tuner
 from tests.runtime.host_kernel import HostKernel, record_of, serving
 from tests.support.checkpoints import CONFIGS, quantised, varied
 from tests.support.expert_calls import (
-    FAULTS,
     LAYERS,
     PLAIN,
     PLANTED,
@@ -19,6 +18,7 @@ from tests.support.expert_calls import (
     stacked,
     workload,
 )
+from tests.support.layers import FAULTS
 from tuner import Gemm, PackedWeights
 from tuner.errors import InputError
 from tuner.plan import Call, Guard
@@ -35,11 +35,11 @@ def test_each_format_asks_for_the_workload_that_a_model_lists(layer, name):
     assert_near(serving(workload(layer, name)).experts(*arguments, **options), expected, name)
 
 
-@pytest.mark.parametrize(("ids", "expected"), FAULTS.values(), ids=FAULTS)
-def test_routing_as_frameworks_give_it(ids, expected):
-    x, w1, w2, factors, ids = planted(ids)
-    found = serving(workload(PLANTED)).experts(x, w1, w2, factors.bfloat16(), ids, activation="relu")
-    assert found.tolist() == [[each] * 64 for each in expected]
+@pytest.mark.parametrize("fault", FAULTS.values(), ids=FAULTS)
+def test_routing_as_frameworks_give_it(fault):
+    found = serving(workload(PLANTED)).experts(*planted(fault), activation="relu")
+    expected = found.new_tensor(fault.sums)[:, None].expand(-1, PLANTED.hidden)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
 
 
 def test_any_strides_and_leading_dimensions_and_copies_of_all_that_a_kernel_refuses():

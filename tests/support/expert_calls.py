@@ -23,13 +23,6 @@ LAYERS = {
     "AWQ": (PLAIN, "awq"),
     "GPTQ with one group": (PLAIN, "gptq-one-group"),
 }
-# With ids (1, 3) and (3, 1), unless they say otherwise. `planted` has the layer.
-FAULTS = {
-    "empty experts": ([[1, 3], [3, 1]], [10, 28]),
-    "all on one expert": ([[3, 3], [3, 3]], [16, 32]),
-    "absent, as in vLLM": ([[-1, 2], [-1, -1]], [3, 0]),
-    "absent, as in transformers": ([[4, 2], [4, 4]], [3, 0]),
-}
 PLANTED = ExpertLayer(4, 2, 64, 64, "bfloat16", activation="relu")
 
 
@@ -86,11 +79,7 @@ def assert_near(found, expected, name=None):
     assert (error <= (0.15 if "fp8" in str(name) else 0.02) * expected.cpu().norm(dim=-1)).all()
 
 
-def planted(ids, device="cpu"):
-    """Expert e multiplies by e + 1, and has NaN if no id names it. The tokens hold 4 and 8, in turn."""
-    ids = torch.tensor(ids, device=device)
-    w1 = torch.eye(64, device=device).bfloat16().repeat(4, 1, 1)
-    w2 = w1 * torch.arange(1, 5, device=device).view(4, 1, 1)
-    w1[[each for each in range(4) if each not in ids]] = torch.nan
-    x = torch.tensor([[4.0], [8.0]], device=device).bfloat16().repeat(len(ids), 64)[: len(ids)]
-    return [x, w1, w2, torch.tensor([0.75, 0.25], device=device).repeat(len(ids), 1), ids]
+def planted(fault, device="cpu"):
+    """The arguments with which the layer `PLANTED` meets a `Fault`."""
+    floats = (torch.tensor(each).to(device, torch.bfloat16) for each in fault.tensors(PLANTED.hidden))
+    return [*floats, torch.tensor(fault.ids, device=device)]
