@@ -13,10 +13,13 @@ import pytest
 import torch
 
 from tests.integrations.torch.compiling import assert_accurate
+from tests.integrations.torch.stand_in import store
 from tests.integrations.vllm import stand_in as vllm
 from tests.integrations.vllm.stand_in import HIDDEN, INNER, PASS_KEY, VOCABULARY, Decoder, Worker
 from tuner import Gemm, TunerError
+from tuner.database import Status
 from tuner.integrations.vllm import register
+from tuner.runtime.catalogue import Catalogue
 from tuner.shapes import read_shapes
 
 ROOT = Path(__file__).parents[3]
@@ -82,6 +85,22 @@ def test_forms_are_judged_at_the_graph_sizes_and_the_rest_is_listed(start, caplo
     assert "serves 3 of 5 layers, with 66.7% of" in caplog.text and caplog.records[0].levelname == "WARNING"
     untuned = {replace(each, m=m) for each in (GATE_UP, DOWN) for m in (2, 4, 8)}
     assert listed(tmp_path / "next.1.csv") == {QKV, *untuned}
+
+
+def test_shapes_that_lose_to_cublas_are_a_warning(start, caplog, monkeypatch):
+    def standing(self, offer, gpu):
+        return True, offer.wanted.m > 2 and offer.span.record.gemm.any_m != HEAD.any_m
+
+    monkeypatch.setattr(Catalogue, "slower_sizes", lambda self, gemm: [2, 4, 8])
+    monkeypatch.setattr(Catalogue, "standing", standing)
+    assert start([*FUSED, HEAD]).graphs.workloads() == []
+    assert "since cuBLAS was faster: 4." in caplog.text and caplog.records[0].levelname == "WARNING"
+
+
+def test_a_database_of_predictions_is_named_as_the_cause(start, caplog, tmp_path):
+    store(tmp_path / "a.db", [*FUSED, HEAD], first_m=1, status=Status.PREDICTED)
+    start([])
+    assert "serves 0 of 5 layers" in caplog.text and "no predicted ones" in caplog.text
 
 
 def test_other_methods_and_types_stay_with_vllm(start, launches, caplog):

@@ -17,7 +17,7 @@ from vllm import envs
 from tuner.errors import InputError
 from tuner.integrations.torch.compile import compiled_products
 from tuner.integrations.torch.coverage import percent
-from tuner.integrations.torch.router import ROUTERS, UNTUNED, name_of
+from tuner.integrations.torch.router import ROUTERS, SLOWER, UNTUNED, name_of
 from tuner.integrations.torch.workloads import shape_list
 from tuner.integrations.vllm import compiling, experts, layers, quantised, taking
 from tuner.integrations.vllm.release import mismatch
@@ -99,8 +99,12 @@ class Session:
         share = percent(sum(served) / (sum(size for size, _ in self._layers) or 1))
         left = _left("Quantised", self._quantised) + _left("Expert", self._experts)
         left += f" Tune with --for vllm, or the list with --m 1..{self._last_m}." * bool(untuned)
+        lost = {gemm.any_m for gemm, reason in compiled_products(self._db) if reason == SLOWER}
+        left += f" Shapes that stay with vLLM, since cuBLAS was faster: {len(lost)}." * bool(lost)
+        if misses and not served:
+            left += " Only records that were measured on this kind of GPU serve, and no predicted ones."
         _log.log(
-            logging.INFO if served and not (misses or untuned) else logging.WARNING,
+            logging.INFO if served and not (misses or untuned or lost) else logging.WARNING,
             f"tuner serves {len(served)} of {len(self._layers)} layers, with {share} of the weight bytes, "
             f"from {self._db}. Shapes of the warm-up that lack tuning: {len(misses)}{remedy * bool(misses)}."
             f"{left}",
