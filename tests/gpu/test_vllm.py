@@ -208,7 +208,7 @@ def saved_adapter(model, path, targets=("v_proj", "up_proj", "down_proj"), rank=
     for name, layer in merged.named_modules():
         if name.endswith(targets):
             shapes = (rank, layer.in_features), (layer.out_features, rank)
-            a, b = ((torch.randn(shape) * 0.05).bfloat16() for shape in shapes)
+            a, b = ((torch.randn(shape) * 0.07).bfloat16() for shape in shapes)
             tensors |= {
                 f"base_model.model.{name}.lora_{key}.weight": each for key, each in (("A", a), ("B", b))
             }
