@@ -5,9 +5,10 @@
     scripts/bench headline my-model --m 1,16,128,512,4096 --db model.db
 
 All other arguments go to `tuner report`, which runs first, without CUTLASS. Then the calls of each M are
-captured as one graph, each behind a small ordinary kernel, with every shape's calls spread evenly. Both sides
-take turns of continuous load, and the time of the ordinary kernels alone is subtracted. Our side is routed as
-in PyTorch, so the default also runs what is untuned or slower there.
+captured as one graph, each behind an addition of PyTorch's, with every shape's calls spread evenly. Both
+sides take turns of continuous load, and the time of the additions alone is subtracted. Our side is routed as
+in PyTorch, so the default also runs what is untuned or slower there. Give real counts, since the weights of
+a short pass stay in the L2.
 
 It prints a line for each M and for each phase. Where the default is a stand-in, its allowance is added as in
 the report, and is not measured. The exit status is 3 if a phase differs by more than 2 points.
@@ -60,11 +61,26 @@ class Step(NamedTuple):
     allowance_us: float = 0.0
 
 
+def addition_of_pytorch(device):
+    """Returns a function that enqueues a residual sum of a decode step's size."""
+    import torch
+
+    stream, x = torch.cuda.ExternalStream(device.stream), torch.zeros(16, 4096, device="cuda").bfloat16()
+    x.add_(x)  # loads the kernel
+    torch.cuda.synchronize()
+
+    def add():
+        with torch.cuda.stream(stream):
+            x.add_(x)
+
+    return add
+
+
 class Pass:
     """All the calls at one M, as one contender. With `is_bare`, only the kernels between them run."""
 
-    def __init__(self, harness, steps, is_bare=False):
-        self._spacer, self._steps, self._is_bare, self._made = harness.spacer, steps, is_bare, Counter()
+    def __init__(self, between, steps, is_bare=False):
+        self._between, self._steps, self._is_bare, self._made = between, steps, is_bare, Counter()
         self.workspace_bytes = max(step.contender.workspace_bytes for step in steps)
         self.allowance_us = sum(step.count * step.allowance_us for step in steps)
         places = (
@@ -74,7 +90,7 @@ class Pass:
 
     def launch(self, addresses):
         for index in self._order:
-            self._spacer()
+            self._between()
             if not self._is_bare:
                 step, self._made[index] = self._steps[index], self._made[index] + 1
                 step.contender.launch(step.copies.addresses(self._made[index], addresses[WORKSPACE]))
@@ -98,7 +114,8 @@ def timed_pass(harness, benchmark, routing, rows):
     """The GEMMs' time in µs today, and with tuner."""
     with ExitStack() as owner:
         today, tuned = zip(*(steps_of(harness, routing, row, owner) for row in rows), strict=True)
-        passes = Pass(harness, today), Pass(harness, tuned), Pass(harness, today, is_bare=True)
+        between = addition_of_pytorch(harness.device)
+        passes = Pass(between, today), Pass(between, tuned), Pass(between, today, is_bare=True)
         *whole_us, bare_us = map(statistics.median, benchmark.sustained(passes, ROUNDS, TURN_S))
     return [time_us - bare_us + each.allowance_us for time_us, each in zip(whole_us, passes, strict=False)]
 

@@ -58,6 +58,7 @@ def bench(tmp_path, monkeypatch, capsys):
             "Harness": lambda *_: harness,
             "TURN_S": 0.01,
         },
+        "addition_of_pytorch": lambda _: harness.spacer,
         "Guest": lambda _, gemm: loadable("tuner", gemm),
         "LibraryDefault": lambda gemm: loadable("default", gemm),
     }
