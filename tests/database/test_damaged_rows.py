@@ -15,10 +15,11 @@ from tests.support.fake_jobs import FakeJobs, tune
 from tuner.api.machine import Machine
 from tuner.api.reporting import Reporter
 from tuner.cli import app
-from tuner.database import Database
+from tuner.database import Database, Outcome
 from tuner.database.rows import NO_KERNEL
 from tuner.errors import DatabaseError
 from tuner.hardware import H100
+from tuner.integrations.export.contents import gather
 from tuner.plan import Schedule
 from tuner.report.comparison import Comparison, Entry, Role, Timing
 from tuner.runtime.sources import read_served
@@ -168,3 +169,26 @@ def test_the_advised_command_saves_the_sound_rows(full, b, db_command):
         ([early(record())], []),
         1,
     )
+
+
+def with_a_damaged_failure(path, outcome):
+    """Another workload has a sound record."""
+    add(path, 1, trial(outcome, gemm=replace(GEMM, n=1024)), record())
+    flip(path, "workloads", "key", "{")
+    return path
+
+
+def test_the_damaged_key_of_a_workload_that_hung_stops_no_export_or_merge(a, b, db_command):
+    store(b, newcomer := record(gemm=replace(GEMM, k=256)))
+    with pytest.warns(UserWarning, match="row 1 of workloads.*tuner db merge"):
+        assert gather([with_a_damaged_failure(a, Outcome.HANG)], False)[0].records == [record()]
+    with pytest.warns(UserWarning, match="row 1 of workloads"):
+        assert db_command(a, "merge", b)[0] == 0
+    assert read_served(a).records == [record(), newcomer]
+
+
+def test_nothing_is_served_while_a_wrong_result_could_be_of_any_workload(a, b, db_command):
+    with pytest.raises(DatabaseError, match=r"row 1 of workloads.*tuner db merge"):
+        read_served(with_a_damaged_failure(a, Outcome.WRONG_RESULT))
+    assert db_command(b, "merge", a)[0] == 1
+    assert read_served(b).records == [record()]

@@ -191,7 +191,7 @@ def checked(row: sqlite3.Row) -> Any:
         return READERS[table](row)
     checks.has_checksum(table, row)
     if table != "gpus":
-        return (_workload if table == "workloads" else _environment)(row["id"], row["key"])
+        return (workload if table == "workloads" else _environment)(row["id"], row["key"])
     if (gpu := _gpu(row["id"], row["description"])).key != row["key"]:
         raise ValueError("its key and its description name different GPUs")
     return gpu
@@ -205,7 +205,7 @@ def _check_figures(row: sqlite3.Row, *names: str) -> None:
 
 
 def _workload_and_gpu(row: sqlite3.Row) -> tuple[Gemm, Gpu]:
-    return _workload(row["workload"], row["workload_key"]), _gpu(row["gpu"], row["model"])
+    return workload(row["workload"], row["workload_key"]), _gpu(row["gpu"], row["model"])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -244,6 +244,6 @@ def _shared(table: str, read: Callable[[str], _Value]) -> Callable[[int, str], _
     return functools.lru_cache(maxsize=1024)(_naming_damage(lambda _, text: read(text), table))
 
 
-_workload = _shared("workloads", gemm_of)
+workload = _shared("workloads", gemm_of)
 _gpu = _shared("gpus", lambda text: _gpu_of(parsed(text)))
 _environment = _shared("environments", lambda text: checks.typed(Environment, parsed(text)))

@@ -1,6 +1,8 @@
 """Finds whether a record's kernel has failed on the GPU, in any of several databases, and withdraws it."""
 
 import logging
+import sqlite3
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -88,16 +90,27 @@ def wrong_results(record: Record, tables: Tables, completed: Completion = lambda
 
 
 def suspects(tables: Tables) -> set[Gemm]:
-    """The workloads, at any M, for which some kernel has been wrong."""
-    return with_failures(tables, "AND outcome IN (?, ?)", *CORRUPTING)
-
-
-def with_failures(tables: Tables, rest: str = "", *values: object) -> set[Gemm]:
-    """The workloads, at any M, with a failure on a GPU. One query spares the others `failure_of`."""
-    failed = f"SELECT workload FROM trials WHERE {FAILED_ON_GPU} {rest}"
+    """The workloads, at any M, for which some kernel has been wrong. Raises if one's key is damaged."""
     with tables.explained():
-        rows = tables.run(f"SELECT key FROM workloads WHERE id IN ({failed})", *values)
-        return {columns.gemm_of(key).any_m for (key,) in rows}
+        rows = _failed_workloads(tables, "AND outcome IN (?, ?)", *CORRUPTING)
+        return {columns.workload(*row).any_m for row in rows}
+
+
+def with_failures(tables: Tables) -> set[Gemm]:
+    """The workloads, at any M, with a failure on a GPU. One query spares the others `failure_of`."""
+    found = set()
+    for row in _failed_workloads(tables):
+        try:
+            found.add(columns.workload(*row).any_m)
+        except columns.DamagedRowError as error:
+            text = f"{tables.path} is damaged: {error}. Its failed trials are skipped. {tables.rescue}"
+            warnings.warn(text, stacklevel=1)
+    return found
+
+
+def _failed_workloads(tables: Tables, rest: str = "", *values: object) -> list[sqlite3.Row]:
+    failed = f"SELECT workload FROM trials WHERE {FAILED_ON_GPU} {rest}"
+    return tables.run(f"SELECT id, key FROM workloads WHERE id IN ({failed})", *values)
 
 
 def misdated(tables: Tables) -> set[tuple[str, str]]:
