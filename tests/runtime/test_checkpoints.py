@@ -218,6 +218,8 @@ def test_other_variants_are_refused_by_name(cause, config):
         ("gptq", gptq(group_size=96), {}, "group_size must be a power of two"),
         ("gptq-act-order", CONFIGS["gptq"], {}, "g_idx is not in order"),
         ("gptq-v2", CONFIGS["gptq"], {}, "said to be symmetric"),
+        ("gptq", None, {"qzeros": torch.full((6, N // 8), 0x78787878).int()}, "said to be symmetric"),
+        ("gptq", None, {"input_scale": torch.rand(K)}, "does not know what 'input_scale'"),
         ("int4-zeros", CONFIGS["int4"], {}, "said to be symmetric"),
         ("int4", CONFIGS["int4-zeros"], {}, "weight_zero_point is missing"),
         ("int4", CONFIGS["int4-act-order"], {}, "weight_g_idx is missing"),

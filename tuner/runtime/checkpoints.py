@@ -15,7 +15,7 @@ from tuner.runtime.torch_tensors import dense, dtype_name, is_torch, torch_dtype
 from tuner.workload import DTYPE_BITS, HALVES, canonical_dtype, scaling
 
 WEIGHTS_AT_ONCE = 2**24  # so that the temporary tensors stay under 100 MiB
-_NOT_WEIGHTS = ("bias", "input_scale", "activation_scale")
+_STATIC_SCALES = ("input_scale", "activation_scale")  # of float8 activations, which we scale on each call
 _OTHER_SCALE_NAMES = {"weight_scale_inv": "weight_scale", "weight_scale": "weight_scale_inv"}
 _SHAPE = "weight_shape"
 _EXPONENTS = ("uint8", "float8_e8m0fnu")
@@ -52,9 +52,8 @@ class _Layer:
         if not isinstance(tensors, Mapping):
             raise InputError(f"tensors must map names to tensors, and is a {type(tensors).__name__}")
         self.scheme, self.faults, names = scheme, dict[str, Any](), scheme.names
-        given = {
-            name: each for name, each in tensors.items() if each is not None and name not in _NOT_WEIGHTS
-        }
+        unused = "bias", *_STATIC_SCALES * (scheme.b_dtype == FLOAT8)
+        given = {name: each for name, each in tensors.items() if each is not None and name not in unused}
         if (
             scheme.b_dtype == FLOAT8
             and names.scales not in given
@@ -196,7 +195,9 @@ def _zero_points(layer: _Layer, n: int, groups: int) -> Any:
     zeros = _fields(words, scheme)[:, :n].T
     if scheme.zeros is Zeros.MIDDLE:  # files of GPTQ may be of either format, whatever they say
         is_other = (zeros != middle) & (zeros != middle - (scheme.packing is Packing.GPTQ))
-        layer.faults[f"the weights are said to be symmetric, and {name} is not"] = is_other
+        layer.faults[f"the weights are said to be symmetric, and {name} is not"] = is_other | (
+            zeros != zeros[0, 0]
+        )
         return None
     if scheme.zeros is Zeros.LESS_ONE:
         fault = f"{name} holds {2**bits - 1}, which writers of GPTQ's first format use in different ways"
