@@ -158,3 +158,17 @@ def test_without_a_routing_half_of_the_calls_are_skewed(brief, monkeypatch):
     for routing in None, "skewed":
         race.Race(Host(), LAYER, routing, print)
     assert numbers == [0, 1, 1]
+
+
+@pytest.mark.parametrize(("l2_bytes", "copies", "inputs"), [(400_000, 36, 11), (10**6, 40, 24)])
+def test_small_weights_do_not_multiply_a_large_input(brief, monkeypatch, l2_bytes, copies, inputs):
+    monkeypatch.setattr(Host, "gpu", replace(Host.gpu, l2_bytes=l2_bytes))
+    monkeypatch.setattr(race, "MAX_SETS", 40)
+    seen = set()
+
+    def noting(gemm, weights):
+        return lambda given: seen.add((weights.data.data_ptr(), given.x.data_ptr())) or given.x.clone()
+
+    monkeypatch.setattr(linear, "rivals", lambda _: {"noting": noting})
+    race.Race(Host(), replace(INT4, m=256), None, print).enter("noting")
+    assert [len(set(each)) for each in zip(*seen, strict=True)] == [copies, inputs]

@@ -25,3 +25,12 @@ def test_a_folders_packages_come_first_and_an_unusable_pytorch_is_tried_once(tmp
     with closing(racer.Racer("", tmp_path)) as racing:
         assert [racing.race(INT4, None, {}).fault for _ in range(2)] == ["OSError: no CUDA"] * 2
     assert tries.read_text() == "."
+
+
+def test_the_programs_of_a_folders_environment_are_found(tmp_path):
+    (packages := tmp_path / "lib/python3/site-packages").mkdir(parents=True)
+    (program := tmp_path / "bin/builder-of-rivals").parent.mkdir()
+    program.touch(0o755)
+    (packages / "torch.py").write_text(f"import shutil\nraise OSError(shutil.which({program.name!r}))")
+    with closing(racer.Racer("", packages)) as racing:
+        assert racing.race(INT4, None, {}).fault == f"OSError: {program.resolve()}"

@@ -13,7 +13,7 @@ import torch
 from tuner.floor import floor_us, math_floor_us
 from tuner.measure.benchmark import GRAPH_US
 from tuner.measure.floor import is_power_limited, is_short
-from tuner.measure.rotation import L2_MULTIPLE
+from tuner.measure.rotation import L2_MULTIPLE, MAX_SETS
 from tuner.report.rivals import data, layer, linear
 from tuner.report.rivals.cuda import Cuda
 from tuner.report.rivals.lineup import OURS, ROUTINGS, rival_in
@@ -45,11 +45,14 @@ class Race:
         self._cuda, self._gemm, self._routing = cuda, gemm, routing
         torch.manual_seed(0)
         products = data.checkpoint(gemm, cuda.device)
-        copies = math.ceil(L2_MULTIPLE * cuda.gpu.l2_bytes / weight_bytes(gemm, routing))
+        overfill = L2_MULTIPLE * cuda.gpu.l2_bytes
+        copies = min(math.ceil(overfill / weight_bytes(gemm, routing)), MAX_SETS)
         self._copies = [products, *([each.map(torch.clone) for each in products] for _ in range(copies - 1))]
         lap = math.lcm(copies, len(ROUTINGS)) if gemm.experts and not routing else copies
         calls = lap * math.ceil(GRAPH_US / (floor_us(gemm, cuda.gpu) + _LEAST_CALL_US) / lap)
-        self._inputs = [data.inputs(gemm, routing, number, cuda.device) for number in range(calls)]
+        distinct = calls if gemm.experts else min(calls, math.ceil(overfill / gemm.a.bytes) + 1)
+        inputs = [data.inputs(gemm, routing, number, cuda.device) for number in range(distinct)]
+        self._inputs = [inputs[number % distinct] for number in range(calls)]
         self._right = data.expected(gemm, products, self._inputs[-1])
         self._tick = torch.zeros(1, device=cuda.device).neg_
         self._tick()

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from tuner.errors import TunerError
@@ -37,6 +38,9 @@ class RaceRunner:
         if packages:
             sys.path.insert(0, packages)
             site.addsitedir(packages)
+            # Rivals that compile call their environment's ninja.
+            if (programs := Path(packages, "../../../bin").resolve()).is_dir():
+                os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), str(programs)])
         self._db = db
         self._cuda: Any = None
         self._race: Any = None
