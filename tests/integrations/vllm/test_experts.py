@@ -218,3 +218,13 @@ def test_weights_that_cannot_be_converted_stay_as_they_are(serve, caplog, name, 
     serve(layer, tuned(PLAIN, name))
     assert reason in caplog.text and layer.is_repacked
     assert all(getattr(layer, key) is each for key, each in before.items())
+
+
+@pytest.mark.parametrize(
+    ("name", "claim"), [("awq", {"zero_point": False}), ("gptq-act-order", {"static_groups": True})]
+)
+def test_tensors_that_may_contradict_their_settings_stay_with_vllm(serve, caplog, name, claim):
+    layer, _ = built(PLAIN, name)
+    layer.quant_method.quant_config = own_config(CONFIGS[name] | claim)
+    serve(layer, tuned(PLAIN, "gptq"))
+    assert layer.is_repacked and "may contradict the settings" in caplog.text

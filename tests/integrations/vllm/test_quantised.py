@@ -148,3 +148,18 @@ def test_reloaded_weights_are_converted_again_and_vllm_s_methods_are_restored(st
         load(own, dict(new.named_parameters()))
         own.quant_method.process_weights_after_loading(own)
     assert_right(worker, plain, "gptq")
+
+
+@pytest.mark.parametrize(
+    ("name", "claim", "cause"),
+    [
+        ("gptq-act-order", {"static_groups": True}, "g_idx is not in order"),
+        ("awq", {"zero_point": False}, "said to be symmetric"),
+    ],
+)
+def test_tensors_that_contradict_their_settings_stay_with_vllm(start, caplog, name, claim, cause):
+    model, _ = models(name)
+    for layer in (getattr(model, each) for each in NAMES):
+        layer.quant_method = method_for(CONFIGS[name] | claim, layer)
+    start(workloads("gptq")[0], model, is_compiled=False)
+    assert model.o.is_repacked and cause in caplog.text

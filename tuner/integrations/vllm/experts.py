@@ -62,6 +62,8 @@ class RoutedExpertsMethod(FusedMoEMethodBase):
         scheme = scheme_of(settings) if settings else None
         if reason := why_not_in_vllm(scheme) or _obstacle(layer):
             raise InputError(reason)
+        if scheme and settings and (unchecked := quantised.said_to_be_trivial(scheme, settings)):
+            raise InputError(f"{unchecked[0]} may contradict the settings")
         self.layer = _described(layer, scheme)
         self.gemm = self.layer.workload(scheme, constant_b=True)
         self.scheme = scheme and _as_named(scheme, layer)

@@ -18,7 +18,7 @@ from tuner.errors import InputError
 from tuner.integrations.torch import op
 from tuner.integrations.torch.workloads import key_for_cpp
 from tuner.runtime.checkpoints import converted
-from tuner.runtime.schemes import FLOAT8, Scheme, Settings, Zeros, scheme_of
+from tuner.runtime.schemes import FLOAT8, Packing, Scheme, Settings, Zeros, scheme_of
 from tuner.runtime.torch_tensors import dtype_name
 from tuner.workload import Gemm
 
@@ -65,14 +65,24 @@ SETTINGS: dict[type, Callable[[Any, Any], Settings]] = {
 }
 
 
+def said_to_be_trivial(scheme: Scheme, settings: Settings) -> list[str]:
+    """The tensors that vLLM reads, although by the settings, which may be wrong, they change nothing."""
+    zeros = scheme.packing is Packing.AWQ and scheme.zeros is Zeros.MIDDLE
+    groups = bool(settings.get("desc_act")) and not scheme.act_order
+    return [scheme.names.zeros] * zeros + [scheme.names.groups] * groups
+
+
 class RoutedQuantisedMethod(LinearMethodBase):
     """A layer's method once its weights are ours. They keep vLLM's names, as under its own kernels."""
 
     def __init__(self, earlier: Any, layer: Any, db: str) -> None:
-        scheme = scheme_of(SETTINGS[type(earlier)](earlier, layer))
+        scheme = scheme_of(settings := SETTINGS[type(earlier)](earlier, layer))
         if not hasattr(layer, scheme.names.scales):
             scheme = scheme._replace(names=scheme.names._replace(scales="weight_scale"))
         self.scheme: Scheme = scheme
+        names = scheme.names
+        needed = *names[:2], names.zeros * (scheme.zeros is not Zeros.MIDDLE), names.groups * scheme.act_order
+        self._read = [*filter(None, needed), *said_to_be_trivial(scheme, settings)]
         self.db, self.quant_config = db, getattr(earlier, "quant_config", None)
         n, k = sum(layer.output_partition_sizes), _own_k(layer)
         dtype = dtype_name(layer.params_dtype)
@@ -92,8 +102,7 @@ class RoutedQuantisedMethod(LinearMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         """vLLM also calls this when it has reloaded the weights. The layer changes only if all goes well."""
         scheme, names = self.scheme, self.scheme.names
-        used = *names[:2], names.zeros * (scheme.zeros is not Zeros.MIDDLE), names.groups * scheme.act_order
-        tensors = {name: getattr(layer, name).data for name in filter(None, used)}
+        tensors = {name: getattr(layer, name).data for name in self._read}
         if scheme.b_dtype == FLOAT8 and tensors[names.scales].dim() == 1:
             tensors[names.scales] = _by_channel(tensors[names.scales], layer.output_partition_sizes)
         weights = converted(tensors, scheme, self.plain.dtype)
