@@ -157,7 +157,7 @@ def _float8(settings: Settings, block_key: str, scales: str) -> Scheme:
 
 def _fp8(settings: Settings) -> Scheme:
     _absent(settings, "weight_scale_semantics")  # GPTQModel's, whose scales divide under the same names
-    _one_of(settings, "fmt", "e4m3")
+    _one_of(settings, "fmt", "e4m3", "float8_e4m3fn")
     has_blocks = settings.get("weight_block_size") is not None
     return _float8(settings, "weight_block_size", "weight_scale_inv" if has_blocks else "weight_scale")
 

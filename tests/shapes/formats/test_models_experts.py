@@ -106,6 +106,11 @@ def test_experts_of_another_type_than_the_other_layers_are_unsupported(read, exp
     assert experts(QWEN | {"expert_dtype": "fp8"}, BLOCKS) == [layer(**FLOAT8, block_scales=True)]
     assert experts(QWEN | {"expert_dtype": "fp4"}, BLOCKS) == []
     assert read.said("their expert_dtype is 'fp4'") == 1 and read.listed.gemms[0].block_scales
+    assert experts(QWEN, BLOCKS | {"store_dtype": "mxfp4"}) == []
+
+
+def test_float8_may_be_named_as_pytorch_names_it(experts):
+    assert experts(QWEN, BLOCKS | {"fmt": "float8_e4m3fn"}) == [layer(**FLOAT8, block_scales=True)]
 
 
 @pytest.mark.parametrize(

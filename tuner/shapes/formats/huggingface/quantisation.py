@@ -15,6 +15,7 @@ from tuner.shapes.sizes import quoted
 KEY = "quantization_config"
 EXPERT_KEY = "expert_dtype"  # beside it. With this, a float8 model has routed experts of another type
 
+_STORED = "store_dtype"  # says the same within it
 _EXCEPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
 _BY_LAYER = ("dynamic", "modules_in_block_to_quantize")
 # What a checkpoint may spare under another name than transformers has, and is no layer of the decoder.
@@ -50,8 +51,9 @@ class Quantisation:
             raise UnsupportedError(f"{KEY} is not an object")
         if not self._covers(layer, self._settings):
             return {}
-        if layer.part is Part.EXPERT and self._expert_dtype not in (None, "fp8"):
-            raise UnsupportedError(f"their {EXPERT_KEY} is {quoted(str(self._expert_dtype))}")
+        for key, dtype in ((EXPERT_KEY, self._expert_dtype), (_STORED, self._settings.get(_STORED))):
+            if layer.part is Part.EXPERT and dtype not in (None, "fp8"):
+                raise UnsupportedError(f"their {key} is {quoted(str(dtype))}")
         if self.scheme.refusal and self._dtype is None:
             raise UnsupportedError("their output has no type, so add dtype to the file")
         return self.scheme.columns(self._dtype or "")
