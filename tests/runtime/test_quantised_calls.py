@@ -135,10 +135,11 @@ def test_mistakes_are_named(monkeypatch):
     a, weight, a_scales, scales = factors()
     square = factors(n=K)
     x, kernels = a.bfloat16(), serving(BLOCKS, QUANTISING)
-    by_channel, ordered = (
+    by_channel, by_block, ordered = (
         tuner.convert_weights(quantised(varied(N, K), CONFIGS[name]).tensors, CONFIGS[name])
-        for name in ("fp8", "gptq-act-order")
+        for name in ("fp8", "fp8-block", "gptq-act-order")
     )
+    short = replace(by_block, scales=by_block.scales[:1])
     for cause, call in {
         "scale_b is 2x3, .* 3x2 for blocks": lambda: kernels.scaled_mm(a, weight.T, a_scales, scales),
         "with a scale_a of 5x3": lambda: kernels.scaled_mm(a, weight.T, a_scales.T, scales.T),
@@ -147,6 +148,7 @@ def test_mistakes_are_named(monkeypatch):
         "a scale_a of None": lambda: kernels.scaled_mm(x, weight.T, a_scales, scales.T),
         "without scale_a": lambda: kernels.scaled_mm(a, weight.T, None, scales.T),
         "b must have 2 dimensions": lambda: kernels.scaled_mm(x[None], weight.T[None], None, 1),
+        "weight.scales must be 2x3, and is 1x3": lambda: kernels.linear(x, short),
         "have their own scales": lambda: kernels.scaled_mm(x, by_channel, None, 1),
         "col_scale2": lambda: kernels.matmul(x, by_channel, epilogue="col_scale", operands={"col_scale": 1}),
         "take no a_prologue": lambda: kernels.matmul(x, ordered, a_prologue="relu"),

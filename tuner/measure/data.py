@@ -80,7 +80,7 @@ def numbers(gemm: Gemm) -> dict[str, float]:
 
 def is_bare_product(gemm: Gemm) -> bool:
     """Whether it only multiplies 16-bit floats in float32, or int8 in int32, in any layout and batch."""
-    is_bare = not (gemm.a_prologue or gemm.b_prologue or gemm.epilogue or gemm.chain or gemm.experts)
+    is_bare = not (gemm.a_prologue or gemm.b_prologue or gemm.epilogue or gemm.joined.extras)
     if not is_bare or gemm.b_dtype != gemm.dtype:
         return False
     if gemm.dtype in HALVES:
@@ -159,10 +159,8 @@ def _sources(gemm: Gemm, data: Data) -> dict[str, Source]:
         sources[A], sources[B] = _operands_to_quantise(gemm, data, sources)
     else:
         sources[A], sources[B] = _float_operands(gemm, data, sources)
-    if gemm.block_scales:
-        scales = Integers(1, 7, unit=0.25) if data is Data.EXACT else _factor(1.0)
-        sources[scaling.A_SCALES] = sources[scaling.B_SCALES] = scales
-    return sources
+    scales = Integers(1, 7, unit=0.25) if data is Data.EXACT else _factor(1.0)
+    return sources | {each.name: scales for each in gemm.extras if each.role is Role.BLOCK_SCALE}
 
 
 def distribution(gemm: Gemm, data: Data) -> Source:

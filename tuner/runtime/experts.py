@@ -40,7 +40,7 @@ def grouped_mm(views: Views, options: Options) -> Reading:
     ends = {routing.GROUP_ENDS: matrix_of(*offs)}
     matches = []
     for match in _matches(request, options.epilogue):
-        gemm = replace(match.gemm, experts=count, interleaved_gate=options.interleaved_gate)
+        gemm = replace(match.gemm, experts=count)
         own = {each.name for each in gemm.operands if each.is_per_expert}
         if all(
             name in own or stacks.keys().isdisjoint(each.sources) for name, each in match.matrices.items()
@@ -58,22 +58,22 @@ def experts(views: Views, options: Options) -> Reading:
     top_k, routes = _routes(views, hidden)
     one = {name: view for name, view in _of_one_expert(views, stacks).items() if name != OUT}
 
-    def product(a: Argument, number: int, activation: str | None) -> list[Match]:
-        request = product_of(one, options._replace(out_dtype=None), a, f"w{number}", b_is_transposed=True)
-        return _matches(_with_bias(request, f"bias{number}"), activation)
+    def product(a: Argument, number: int, own: Options) -> list[Match]:
+        request = product_of(one, own._replace(out_dtype=None), a, f"w{number}", b_is_transposed=True)
+        return _matches(_with_bias(request, f"bias{number}"), own.epilogue)
 
-    firsts = product(hidden, 1, options.epilogue)
+    firsts = product(hidden, 1, options)
     shape = 1, firsts[0].gemm.width
     between = Argument(
         "the activation's result", hidden.view._replace(shape=shape, strides=dense_strides(shape))
     )
-    seconds = {each.gemm: each for each in product(between, 2, None)}
+    seconds = {each.gemm: each for each in product(between, 2, options._replace(epilogue=None, switches=()))}
     out_n, out_dtype = next(iter(seconds)).n, normalisation.out_dtype_of(views, options, hidden.view.dtype)
     shared = routes | {C: output_of(views, (*hidden.view.shape[:-1], out_n), out_dtype, hidden.view.device)}
     columns = {"experts": count, "top_k": top_k, "chain": out_n, "out_dtype": out_dtype}
     matches = []
     for first in firsts:
-        gemm = replace(first.gemm, interleaved_gate=options.interleaved_gate, **columns)  # type: ignore[arg-type]
+        gemm = replace(first.gemm, **columns)  # type: ignore[arg-type]
         if second := seconds.get(replace(gemm.links[1], m=1, experts=None)):
             later = {
                 chained_name(name): each

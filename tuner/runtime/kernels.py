@@ -362,7 +362,8 @@ def _for_experts(
     constant_b: bool, fast_math: bool, out_dtype: Any, activation: str | None, interleaved_gate: bool
 ) -> tuple[Any, ...]:
     check_switch("interleaved_gate", interleaved_gate)
-    return constant_b, fast_math, False, out_dtype, None, activation, None, None, interleaved_gate
+    switches = ("interleaved_gate",) * interleaved_gate
+    return constant_b, fast_math, False, out_dtype, None, activation, None, None, switches
 
 
 def _addend(c: Any, alpha: Any, beta: Any) -> dict[str, Any]:

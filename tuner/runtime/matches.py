@@ -175,7 +175,7 @@ def _workload(request: Request, spelling: Spelling, sizes: _Sizes) -> Gemm:
         fast_math=options.fast_math,
         batch_invariant=options.batch_invariant,
         block_scales=spelling.block_scales,
-        **request.columns,
+        **{**dict.fromkeys(options.switches, True), **request.columns},
     )
 
 
@@ -280,6 +280,9 @@ def _block_scales(request: Request, spelling: Spelling, gemm: Gemm, sizes: _Size
         if sizes.batch:
             raise InputError("block scales take no batch")
         matrix = matrix_of(name, view._replace(dtype=FLOAT), is_transposed=name == SCALE_B)
+        wanted = math.prod(sizes.rows) if operand.axes[0] else operand.rows, operand.columns
+        if sizes.n and sizes.k and matrix.stored_sizes[1:] != wanted:
+            raise InputError(f"{name} must be {sizes_text(wanted)}, and is {sizes_text(view.shape)}")
         matrices[operand.name] = matrix if view.dtype == FLOAT else matrix.needing_a_copy()
     return matrices
 

@@ -8,7 +8,7 @@ from typing import Any
 from tuner.errors import InputError
 from tuner.runtime.packed import SCALES_KEY, ZEROS_KEY, group_size_of
 from tuner.runtime.request import OPERAND_END, OPERAND_START, OUT, Argument, Options, Request, Spelling
-from tuner.runtime.scales import SCALE_A, SCALE_B, are_for_blocks, blocks_of, is_single
+from tuner.runtime.scales import SCALE_A, SCALE_B, are_for_blocks, is_single
 from tuner.runtime.schemes import CHANNEL_SCALE
 from tuner.runtime.views import Number, View, Views, sizes_text, tensor_view
 from tuner.workload import CHAINED, DTYPE_BITS, FLOAT8, HALVES, B, canonical_dtype, is_integer, packing
@@ -186,8 +186,8 @@ def _packed(views: Views, a: Argument, name: str) -> tuple[Argument, dict[str, A
 def _packed_float8(views: Views, name: str) -> tuple[Argument, Spelling]:
     """The weights as [n, k], and how their scales apply."""
     data, key = argument_of(views, f"{name}.{QUANTISED_A_DTYPE}", 2), f"{name}.{SCALES_KEY}"
-    shapes = data.view.shape[:1], tuple(map(blocks_of, data.view.shape))
-    if (shape := tensor_view(views, key).shape) not in shapes or f"{name}.{ZEROS_KEY}" in views:
+    shape = tensor_view(views, key).shape
+    if (len(shape) != 2 and shape != data.view.shape[:1]) or f"{name}.{ZEROS_KEY}" in views:
         raise InputError(f"the tensors of {name} are not as tuner.convert_weights made them")
     if len(shape) == 1:
         return data, Spelling(CHANNEL_SCALE, {CHANNEL_SCALE: (key,)})

@@ -19,7 +19,7 @@ class Options(NamedTuple):
     epilogue: Any = None
     a_prologue: Any = None
     b_prologue: Any = None
-    interleaved_gate: bool = False
+    switches: tuple[str, ...] = ()  # the other columns of the workload that are True
 
 
 class Spelling(NamedTuple):

@@ -19,17 +19,6 @@ MAX_COUNT = 2**63 - 1
 COMPUTE_DTYPES = ("float32", "float16", "tf32", "int32", "float64")
 TYPE_COLUMNS = ("dtype", "b_dtype", "out_dtype", "compute_dtype")
 FORMULA_COLUMNS = ("a_prologue", "b_prologue", "epilogue")
-OPTIONAL_SIZES = ("group_size", "chain", "experts", "top_k")
-SWITCHES = (
-    "constant_b",
-    "zero_points",
-    "fast_math",
-    "batch_invariant",
-    "block_scales",
-    "quantise_a",
-    "interleaved_gate",
-    "symmetric",
-)
 _OF_BOTH_LINKS = ("bias", "col_scale")  # the steps that an expert layer's second product has too
 
 
@@ -231,6 +220,10 @@ class Columns:
         defaults = {f.name: f.default for f in fields(Columns) if f.name not in ("m", "n", "k", "count")}
         defaults |= _types_following(self.dtype)
         return {name: getattr(self, name) for name in defaults if getattr(self, name) != defaults[name]}
+
+
+OPTIONAL_SIZES = tuple(each.name for each in fields(Columns) if each.type == int | None)
+SWITCHES = tuple(each.name for each in fields(Columns) if each.type is bool)
 
 
 def _canonical_parts(parts: object) -> str:

@@ -8,7 +8,7 @@ from tuner.workload import packing, routing, scaling, steps
 from tuner.workload.columns import FORMULA_COLUMNS, MAX_SIZE
 from tuner.workload.dtypes import FLOAT8, HALVES
 from tuner.workload.gemm import Gemm
-from tuner.workload.operand import CHAINED
+from tuner.workload.operand import CHAINED, Role
 
 MAX_TENSORS = 6  # of a workload's formulas
 MAX_NORMALISED_K = 2**15  # a block keeps a row in its registers
@@ -170,13 +170,11 @@ def _of_formulas(gemm: Gemm) -> Iterator[str]:
     if len(tensors) > MAX_TENSORS:
         yield f"prologue and epilogue read at most {MAX_TENSORS} tensors, not {len(tensors)}"
     parts = (each.name for each in gemm.extras if each.part_of not in ("", each.name))
-    scales = [scaling.A_SCALES, scaling.B_SCALES] * gemm.block_scales + [
-        scaling.TOKEN_SCALES
-    ] * gemm.quantise_a
+    whole = (each for each in gemm.after_quantiser.extras if not each.part_of)
+    own = {each.name for each in whole if each.role is not Role.ELEMENTWISE}
     routes = [routing.GROUP_ENDS, routing.PAIR_TOKENS, routing.IDS, routing.WEIGHTS] * bool(gemm.experts)
-    names = Counter(
-        [*(tensor.name for tensor in tensors), *gemm.numbers, *parts, *scales, *routes, *_RESERVED_NAMES]
-    )
+    own.update(routes, [scaling.TOKEN_SCALES] * gemm.quantise_a, _RESERVED_NAMES)
+    names = Counter([*(tensor.name for tensor in tensors), *gemm.numbers, *parts, *own])
     if repeated := [name for name, count in names.items() if count > 1]:
         yield f"{repeated[0]} names two different things: rename one"
 
