@@ -46,10 +46,10 @@ class Effort:
 
 
 FULL = Effort(sys.maxsize)
-BRIEF = Effort(BRIEF_TRIALS, 0.25, few_finalists=True, needs_gain=True, is_narrow=True, searches_to_a_fit=12)
 TRANSFER = Effort(None, 0.25, few_finalists=True, needs_gain=True)  # of another M's winner
+BRIEF = replace(TRANSFER, trials=BRIEF_TRIALS, is_narrow=True, searches_to_a_fit=12)
 ANCHOR = Effort(sys.maxsize, 0.01)  # at the few M from which a sweep starts
-SPAN = Effort(None, 0.01, searches_to_a_fit=24)  # at the last M of a sweep's span
+SPAN = replace(ANCHOR, trials=None, searches_to_a_fit=24)  # at the last M of a sweep's span
 LOOKUP = Effort(None, 0)
 
 

@@ -6,6 +6,7 @@ from dataclasses import replace
 from tuner.database import Failure, Outcome, Record, Status, Times
 from tuner.errors import CudaError
 from tuner.jobs import Jobs
+from tuner.measure.benchmark import WARM_UP_S
 from tuner.measure.floor import BRIEF_S, is_short
 from tuner.plan import Kernel, Schedule
 from tuner.rules.families import family_of
@@ -17,8 +18,7 @@ from tuner.search.trial_log import TrialLog
 FINAL_S, POWER_LIMITED_FINAL_S = 0.2, 1.6
 FINALISTS, SCREENED_FINALISTS, POWER_LIMITED_FINALISTS = 8, 5, 3
 CLOSE_MARGIN = 1.02  # over the fastest, where few enter
-# About what a screening and its final benchmark take: so long, and so many calls more.
-SCREENING_S, SCREENING_CALLS = 2.0, 1400
+SCREENING_CALLS = 1400  # about what a screening adds to the time of its final benchmark
 MOST_SCREENED = 14
 SCREENING_ROUND_US = 10_000  # one call of each kernel. Of long calls fewer are screened, down to half
 HIDDEN_START_US = 1.5  # A trial this much further behind may only have hidden less of its start.
@@ -52,7 +52,8 @@ class FinalBenchmark:
         if few:  # At the power limit, so short a timing swings by more than a runner-up lags.
             close = [] if is_power_limited else within(times, CLOSE_MARGIN)[:2]
         elif (close := within(times, WIDE_MARGIN)) and is_power_limited:
-            has_time = budget.shape_left_s > SCREENING_S + SCREENING_CALLS * times[close[0]] / 1e6
+            screening_s = SCREENING_CALLS * times[close[0]] / 1e6
+            has_time = budget.shape_left_s > WARM_UP_S + POWER_LIMITED_FINAL_S + screening_s
             close = (self._best_in_screening(close) if has_time else close)[:POWER_LIMITED_FINALISTS]
         elif close and is_short(self._log.gemm, self._log.gpu):
             close = list(self._screened(self._varied(times)))[:SCREENED_FINALISTS] or close

@@ -14,6 +14,7 @@ from tuner.compiler.launch_variants import compiled_part
 from tuner.floor import floor_us
 from tuner.plan import Schedule, ceil_div
 from tuner.rules.families import family_of
+from tuner.runtime.binding import padded_pitch
 from tuner.search.estimate import ESTIMATE_MARGIN, estimate
 from tuner.search.evolution import Evolution
 from tuner.search.features import features_of
@@ -30,10 +31,7 @@ SLOPE_GROWTHS = 4  # how far M may grow past a step, as long as the time of a ro
 TRUSTED_GROWTHS = 8  # how far a span reaches on the model's word alone
 WIDEST_RATIO = 8  # of a span's last M to its first, which gives a single row a kernel of the smallest tile
 STRIDES = 64  # of one step, about, where its rows of tiles are many
-ALIGNED_ROWS = 16
-EXPERTS_RATIO = 1.25  # of a span's last M to its first, about
 MEMORY_RATIO = 2  # in M, within which the seeds' footprints are kept
-LISTING_RATIO = 1.15  # in M, from one listing of the seeds to the next, at the power limit
 RESIZED = 8  # of the latest span's best schedules
 SHORTLISTED_SEEDS, SHORTLISTED_WINNERS = 100, 6
 RANKED_AGAIN = 24  # at the span's last M
@@ -41,7 +39,8 @@ RANKED_AGAIN = 24  # at the span's last M
 NARROW_SHARE, WIDE_SHARE = 1 / 64, 3 / 16
 LEAST_PICKS = 3
 PROVEN_MARGIN = 1.08  # over the best prediction, within which an earlier winner is timed again
-WIDE_RATIO = 1.15  # from which a span's candidates are bred
+# Over so wide a range of M the best schedules change: seeds are listed again, and candidates are bred.
+WIDE_RATIO = 1.15
 
 
 class SpanPlan(NamedTuple):
@@ -76,7 +75,7 @@ class Planner:
         self._listed_m, self._recurring = 0, dict[Schedule, None]()
         self._latest, self._row_us = list[Schedule](), 0.0  # the best of the latest span
         # Where M is the length of A's rows, the kernels for an odd M would slow all the others down.
-        self._grain = ALIGNED_ROWS if space.gemm.a_layout == "km" else 1
+        self._grain = padded_pitch(1) if space.gemm.a_layout == "km" else 1
 
     def plan(self, first: int, limit: int, lessons: Lessons) -> SpanPlan:
         """Returns the span from `first`, which ends at `limit` or sooner."""
@@ -102,7 +101,7 @@ class Planner:
         if not self._memory.gemm.m <= m < MEMORY_RATIO * self._memory.gemm.m:
             self._memory = space.at(m)
         rough = self._memory.roughly_at(m) if is_aligned else space
-        if self._recurring and is_aligned and m < LISTING_RATIO * self._listed_m:
+        if self._recurring and is_aligned and m < WIDE_RATIO * self._listed_m:
             grown = (each for parent in self._latest[:RESIZED] for each in rough.resized(parent))
             shortlist = _shortlist(space, rough, [*self._recurring, *grown], lessons)
             predicted = _predicted(space, shortlist, lessons.model)
@@ -203,7 +202,7 @@ def step_end(space: Space, schedule: Schedule) -> int:
     """Returns the last M before the estimate of the time jumps. It is the end of a row of tiles."""
     gemm, gpu, shape = space.gemm, space.gpu, space.footprint(schedule)
     if gemm.experts:  # each fills its tiles at another M, so the time has no steps
-        return min(int(EXPERTS_RATIO * gemm.m), MAX_SIZE)
+        return min(int((1 + MOST_GROWTH) * gemm.m), MAX_SIZE)
     height = shape.tile_m * shape.cluster_m
     stride = height * ceil_div(gemm.m, STRIDES * height)
     slope_end = (1 + SLOPE_GROWTHS * _growth(space)) * gemm.m
