@@ -6,7 +6,7 @@ import inspect
 import runpy
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,9 +19,8 @@ from tuner.requirements import require_compiler
 from tuner.shapes import BUILT_IN_LISTS, Options, Steps, m_ranges
 from tuner.shapes.formats import FORMATS
 from tuner.shapes.sources import ShapeList, read_list
-from tuner.workload import flag_text, steps
+from tuner.workload import Gemm, flag_text, steps
 from tuner.workload.columns import FORMULA_COLUMNS
-from tuner.workload.steps import ELEMENTWISE_STEPS
 
 Db = Annotated[Path, typer.Option("--db", metavar="PATH", help="The database of trials and records.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON Lines: one object a shape.")]
@@ -45,40 +44,8 @@ MRanges = Annotated[
 ]
 TARGET_NAMES = ", ".join(TARGETS)
 
-_COLUMN_FLAGS: dict[str, tuple[type, str]] = {
-    "dtype": (str, "A's type: float16 (default), bfloat16, int8, uint8, e4m3, e5m2, or float32 for tf32."),
-    "b_dtype": (
-        str,
-        "B's, if it differs: another 8-bit type, or int8, uint8, int4, uint4 or mxfp4 for packed weights.",
-    ),
-    "out_dtype": (str, "The output's type. Default: --dtype, or int32 for integers."),
-    "compute_dtype": (
-        str,
-        "The sum: float32 (default), float16, or tf32 for float32 inputs; int32 for integers.",
-    ),
-    "a_layout": (str, "How A is stored: mk (default) or km."),
-    "b_layout": (str, "How B is stored: kn (default), or nk as a Linear's weight is."),
-    "batch": (int, "Independent products. Default: 1."),
-    "epilogue": (
-        str,
-        f"Steps joined by +: {', '.join(ELEMENTWISE_STEPS)}, a formula, or module:function in TE.",
-    ),
-    "a_prologue": (str, "Steps applied to A's elements, as for --epilogue. One may be rms_norm."),
-    "b_prologue": (str, "Steps applied to B's elements, as for --epilogue."),
-    "group_size": (int, "Packed weights along K that share a scale. Default: all of them."),
-    "zero_points": (bool, "Packed weights have a zero point beside each scale."),
-    "block_scales": (bool, "Float8 has a scale for each 1x128 of A and each 128x128 of B."),
-    "quantise_a": (bool, "Round a 16-bit A to float8: by blocks with --block-scales, or else by rows."),
-    "chain": (int, "Multiply the result by a second matrix with this many columns."),
-    "experts": (int, "There is a B for each of so many experts, and rows are grouped by expert."),
-    "top_k": (int, "With --experts and --chain, a whole expert layer: the experts that each token takes."),
-    "interleaved_gate": (bool, "An expert's gate is in B's even columns, and its up in the odd ones."),
-    "b_parts": (str, "B comes as separate matrices with these columns, such as 2048+1024+1024."),
-    "fast_math": (bool, "Allow less exact functions, and float8 sums that stay in the tensor cores."),
-    "batch_invariant": (bool, "Allow only kernels under which a row's bits are the same at every M."),
-    "constant_b": (bool, "Promise that no kernel still running at the launch writes B, as with weights."),
-    "symmetric": (bool, "Promise that B is the transpose of A, so that one triangle can be mirrored."),
-    "count": (int, "How often the shape is called. Default: 1."),
+_COLUMN_FLAGS: dict[str, tuple[Any, str]] = {
+    each.name: (each.type, each.metadata["help"]) for each in fields(Gemm) if each.metadata
 }
 _READING_FLAGS: dict[str, tuple[type, str]] = {
     "format": (str, f"{', '.join(each.name for each in FORMATS)}. Default: told from the content."),
@@ -101,7 +68,9 @@ def read_sources(
 
 def _flag(name: str, kind: type, text: str, panel: str) -> inspect.Parameter:
     flag = _SPELLINGS.get(name) or flag_text(name)
-    option = typer.Option(flag, metavar="N" if kind is int else None, help=text, rich_help_panel=panel)
+    option = typer.Option(
+        flag, metavar="N" if kind in (int, int | None) else None, help=text, rich_help_panel=panel
+    )
     annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 

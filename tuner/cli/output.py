@@ -28,7 +28,6 @@ _SHAPE_MARKS = {
     "experts": "experts={}",
     "top_k": "top={}",
     "interleaved_gate": "interleaved",
-    "symmetric": "symmetric",
 }
 _TYPE_MARKS = {
     "compute_dtype": "sum={}",
@@ -38,6 +37,7 @@ _TYPE_MARKS = {
     "batch_invariant": "invariant",
 }
 _B_MARKS = {"constant_b": "const", "group_size": "group={}", "zero_points": "zeros", "b_parts": "parts={}"}
+_PLACED = {"dtype", "b_dtype", "out_dtype", "b_layout", *_SHAPE_MARKS, *_TYPE_MARKS, *_B_MARKS}
 _LONGEST_MARK = 36
 
 
@@ -53,10 +53,11 @@ def size_text(gemm: Gemm, first_m: int | None) -> str:
 def shape_cells(gemm: Gemm, first_m: int | None = None) -> list[str]:
     """A word for each of `SHAPE_HEADINGS`. Further columns are marks within these, so that none moves."""
     options = gemm.options()
+    others = {name: name + "={}" * (options[name] is not True) for name in options if name not in _PLACED}
     types = gemm.dtype + (f"*{gemm.b_dtype}" if "b_dtype" in options else "")
     types += "" if gemm.out_dtype == gemm.dtype else f">{gemm.out_dtype}"
     return [
-        ",".join([size_text(gemm, first_m), *_marks(options, _SHAPE_MARKS)]),
+        ",".join([size_text(gemm, first_m), *_marks(options, _SHAPE_MARKS | others)]),
         ",".join([types, *_marks(options, _TYPE_MARKS)]),
         ",".join([gemm.b_layout, *_marks(options, _B_MARKS)]),
     ]

@@ -22,38 +22,66 @@ FORMULA_COLUMNS = ("a_prologue", "b_prologue", "epilogue")
 _OF_BOTH_LINKS = ("bias", "col_scale")  # the steps that an expert layer's second product has too
 
 
+def _column(default: object, text: str, compare: bool = True) -> Any:
+    return field(default=default, compare=compare, metadata={"help": text})
+
+
 @dataclass(frozen=True)
 class Columns:
-    """The fields of a `Gemm`, which says what they mean."""
+    """The fields of a `Gemm`. Each is also a column of a shape list, and a flag with this help."""
 
     m: int
     n: int
     k: int
-    dtype: str = "float16"
+    dtype: str = _column(
+        "float16", "A's type: float16 (default), bfloat16, int8, uint8, e4m3, e5m2, or float32 for tf32."
+    )
     _: KW_ONLY
-    b_dtype: str = ""
-    group_size: int | None = None
-    compute_dtype: str = ""
-    a_layout: str = "mk"
-    b_layout: str = "kn"
-    batch: int = 1
-    out_dtype: str = ""
-    epilogue: str = ""
-    count: int = field(default=1, compare=False)
-    constant_b: bool = False
-    zero_points: bool = False
-    a_prologue: str = ""
-    b_prologue: str = ""
-    chain: int | None = None
-    fast_math: bool = False
-    batch_invariant: bool = False
-    b_parts: str = ""
-    block_scales: bool = False
-    quantise_a: bool = False
-    experts: int | None = None
-    top_k: int | None = None
-    interleaved_gate: bool = False
-    symmetric: bool = False
+    b_dtype: str = _column(
+        "", "B's, if it differs: another 8-bit type, or int8, uint8, int4, uint4 or mxfp4 for packed weights."
+    )
+    group_size: int | None = _column(None, "Packed weights along K that share a scale. Default: all of them.")
+    compute_dtype: str = _column(
+        "", "The sum: float32 (default), float16, or tf32 for float32 inputs; int32 for integers."
+    )
+    a_layout: str = _column("mk", "How A is stored: mk (default) or km.")
+    b_layout: str = _column("kn", "How B is stored: kn (default), or nk as a Linear's weight is.")
+    batch: int = _column(1, "Independent products. Default: 1.")
+    out_dtype: str = _column("", "The output's type. Default: --dtype, or int32 for integers.")
+    epilogue: str = _column(
+        "", f"Steps joined by +: {', '.join(steps.ELEMENTWISE_STEPS)}, a formula, or module:function in TE."
+    )
+    count: int = _column(1, "How often the shape is called. Default: 1.", compare=False)
+    constant_b: bool = _column(
+        False, "Promise that no kernel still running at the launch writes B, as with weights."
+    )
+    zero_points: bool = _column(False, "Packed weights have a zero point beside each scale.")
+    a_prologue: str = _column("", "Steps applied to A's elements, as for --epilogue. One may be rms_norm.")
+    b_prologue: str = _column("", "Steps applied to B's elements, as for --epilogue.")
+    chain: int | None = _column(None, "Multiply the result by a second matrix with this many columns.")
+    fast_math: bool = _column(
+        False, "Allow less exact functions, and float8 sums that stay in the tensor cores."
+    )
+    batch_invariant: bool = _column(
+        False, "Allow only kernels under which a row's bits are the same at every M."
+    )
+    b_parts: str = _column("", "B comes as separate matrices with these columns, such as 2048+1024+1024.")
+    block_scales: bool = _column(False, "Float8 has a scale for each 1x128 of A and each 128x128 of B.")
+    quantise_a: bool = _column(
+        False, "Round a 16-bit A to float8: by blocks with --block-scales, or else by rows."
+    )
+    experts: int | None = _column(
+        None, "There is a B for each of so many experts, and rows are grouped by expert."
+    )
+    top_k: int | None = _column(
+        None, "With --experts and --chain, a whole expert layer: the experts that each token takes."
+    )
+    interleaved_gate: bool = _column(
+        False, "An expert's gate is in B's even columns, and its up in the odd ones."
+    )
+    symmetric: bool = _column(
+        False, "Promise that B is the transpose of A, so that one triangle can be mirrored."
+    )
 
     def __post_init__(self) -> None:
         clean: dict[str, object] = {
