@@ -176,7 +176,7 @@ class Decoder(nn.Module):
 class Worker:
     """It compiles one graph for every M, and warms up at the largest and at each graph size."""
 
-    device = torch.device("cpu")
+    device, graph_sizes = torch.device("cpu"), (2, 4)
 
     def __init__(self, model, *, rank=0, offloaded_gb=0, is_compiled=True, cache_dir="", **settings):
         self.model, self.graphs, self.forward = model, Graphs(), model
@@ -185,7 +185,7 @@ class Worker:
             compilation_config=SimpleNamespace(
                 mode=3 * is_compiled,
                 cache_dir=cache_dir,
-                cudagraph_capture_sizes=[2, 4],
+                cudagraph_capture_sizes=list(self.graph_sizes),
                 inductor_compile_config=settings,
             ),
             offload_config=SimpleNamespace(

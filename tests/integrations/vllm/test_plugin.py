@@ -87,14 +87,24 @@ def test_forms_are_judged_at_the_graph_sizes_and_the_rest_is_listed(start, caplo
     assert listed(tmp_path / "next.1.csv") == {QKV, *untuned}
 
 
-def test_shapes_that_lose_to_cublas_are_a_warning(start, caplog, monkeypatch):
+def lose_above(last_m, monkeypatch):
     def standing(self, offer, gpu):
-        return True, offer.wanted.m > 2 and offer.span.record.gemm.any_m != HEAD.any_m
+        return True, offer.wanted.m > last_m and offer.span.record.gemm.any_m != HEAD.any_m
 
-    monkeypatch.setattr(Catalogue, "slower_sizes", lambda self, gemm: [2, 4, 8])
+    monkeypatch.setattr(Catalogue, "slower_sizes", lambda self, gemm: range(1, 9))
     monkeypatch.setattr(Catalogue, "standing", standing)
+
+
+def test_shapes_that_lose_to_cublas_are_a_warning(start, caplog, monkeypatch):
+    lose_above(2, monkeypatch)
     assert start([*FUSED, HEAD]).graphs.workloads() == []
     assert "since cuBLAS was faster: 4." in caplog.text and caplog.records[0].levelname == "WARNING"
+
+
+def test_many_graphs_of_large_batches_do_not_outvote_the_small_ones(start, monkeypatch):
+    lose_above(4, monkeypatch)
+    monkeypatch.setattr(Worker, "graph_sizes", (2, 4, 5, 6, 7, 8))
+    assert start([*FUSED, HEAD]).graphs.workloads() == [each.any_m for each in FUSED]
 
 
 def test_a_database_of_predictions_is_named_as_the_cause(start, caplog, tmp_path):

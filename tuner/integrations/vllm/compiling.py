@@ -26,7 +26,7 @@ def configure(config: Any, db: str, device: torch.device) -> None:
     compilation = config.compilation_config
     sources = [file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py"))]
     fusing = inductor.installed(db, device.type)
-    fusing.usual_m = tuple(compilation.cudagraph_capture_sizes or ())  # vLLM traces once, for every M
+    fusing.usual_m = _one_for_each_doubling(compilation.cudagraph_capture_sizes or [])
     factors = fusing.uuid(), checked_gpu(device).key, sources
     digest = hashlib.sha256(repr(factors).encode()).hexdigest()[:16]
     given = config.additional_config
@@ -38,6 +38,11 @@ def configure(config: Any, db: str, device: torch.device) -> None:
     if compilation.mode == CompilationMode.VLLM_COMPILE:
         settings = compilation.inductor_compile_config
         compilation.inductor_compile_config = {**settings, _PASS_KEY: SplitNorms(settings.get(_PASS_KEY))}
+
+
+def _one_for_each_doubling(graph_sizes: list[int]) -> tuple[int, ...]:
+    """The M at which forms are judged, since vLLM traces once. Most of its graphs are for large batches."""
+    return tuple({(m - 1).bit_length(): m for m in sorted(graph_sizes)}.values())
 
 
 class _Keyed(NamedTuple):
