@@ -52,7 +52,7 @@ class Sources:
             for run in self._runs
             if run.command.split()[0] == benchmark
             for line in run.lines()
-            if where.items() <= line.items()
+            if where.items() <= line.items() and line.keys() >= set(keys)
         }
         if not found:
             raise InputError(f"the table {self.table} needs a run of: scripts/bench {benchmark}")
@@ -213,6 +213,15 @@ def models(sources: Sources) -> Rows:
             ]
 
 
+def vllm(sources: Sources) -> Rows:
+    yield ["model", "step", "stock, µs", "with tuner, µs", "speed-up", "ours, of the GPU's time"]
+    profiles = sources.newest_lines("vllm", "model", "profile", side="on")
+    for (model, step), line in sources.newest_lines("vllm", "model", "step").items():
+        times, profile = (f"{line[f'{side}_us']:,.0f}" for side in ("off", "on")), profiles[model, step]
+        share = profile["our_us"] / profile["gpu_us"]
+        yield [f"`{model}`", step, *times, f"**{line['speedup']:.2f}**", f"{share:.0%}"]
+
+
 def timeline(sources: Sources) -> Rows:
     phases = ("set_up", "predecessor_done", "first_load", "multiplied", "reduced", "stored")
     yield ["µs from a block's start", *(each.replace("_", " ") for each in phases), "the call, isolated"]
@@ -362,6 +371,7 @@ _OF_A_GPU = (
     fused,
     any_m,
     models,
+    vllm,
     timeline,
     host_time,
     power_limit,
