@@ -129,3 +129,13 @@ def test_an_unknown_spared_name_puts_only_its_module_in_doubt(read, experts, spa
     assert sum(gemm.count for gemm in found) == expert_layers
     assert sum(gemm.count for gemm in read.listed.gemms if gemm.n == 1024) == queries
     assert read.said("their quantisation differs") == (queries + expert_layers < 6)
+
+
+def test_gptq_s_dynamic_may_spare_layers_but_not_change_them(read, experts):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}
+    every = experts(QWEN, settings)
+    assert every and read.listed.gemms[0].b_dtype == "int4"
+    assert experts(QWEN, settings | {"dynamic": {"-:.*attn.*": {}, "-:.*mtp.*": {}}}) == every
+    assert read.listed.gemms[0].b_dtype == "bfloat16" and not read.listed.left_out
+    assert experts(QWEN, settings | {"dynamic": {"+:.*attn.*": {"bits": 8}}}) == []
+    assert read.said("dynamic gives some layers other settings")

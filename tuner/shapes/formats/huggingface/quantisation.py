@@ -17,7 +17,7 @@ EXPERT_KEY = "expert_dtype"  # beside it. With this, a float8 model has routed e
 
 _STORED = "store_dtype"  # says the same within it
 _EXCEPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
-_BY_LAYER = ("dynamic", "modules_in_block_to_quantize")
+_CHOSEN = "modules_in_block_to_quantize"
 # What a checkpoint may spare under another name than transformers has, and is no layer of the decoder.
 _BESIDE_THE_DECODER = re.compile(
     r"embed|norm|vis(ion|ual)|audio|projector|router|gate\W*$|mtp|lm_head|bias|A_log|conv"
@@ -29,8 +29,7 @@ class Quantisation:
 
     def __init__(self, settings: object, model: Contents, dtype: str | None, expert_dtype: object) -> None:
         self._settings, self._dtype, self._expert_dtype = settings, dtype, expert_dtype
-        lists = [settings.get(key) for key in _EXCEPTIONS] if isinstance(settings, dict) else []
-        self._exceptions = [str(name) for names in lists if isinstance(names, list) for name in names]
+        self._exceptions = _exceptions(settings) if isinstance(settings, dict) else []
         self._spared: set[str] = set()
         # Exceptions that may mean a layer which is called otherwise here, each with the module that has it.
         self._unmatched: dict[str, str] = {}
@@ -78,9 +77,17 @@ class Quantisation:
         dotted = _dotted(layer.name)
         near = (name for name, module in self._unmatched.items() if dotted.startswith(module))
         doubts = [name for name in near if "expert" in layer.name or "expert" not in name]
-        if doubts := doubts or list(filter(settings.get, _BY_LAYER)):
+        if doubts := doubts or list(filter(settings.get, [_CHOSEN])):
             raise UnsupportedError(f"their quantisation differs, as {quoted(doubts[0])} says")
         return True
+
+
+def _exceptions(settings: Settings) -> list[str]:
+    """The names and patterns of the spared layers. In GPTQ's `dynamic`, such a pattern follows `-:`."""
+    lists, dynamic = map(settings.get, _EXCEPTIONS), settings.get("dynamic")
+    patterns = [each for each in dynamic if each.startswith("-:")] if isinstance(dynamic, dict) else []
+    named = [str(name) for names in lists if isinstance(names, list) for name in names]
+    return named + [f"re{each[1:]}" for each in patterns]
 
 
 def _dotted(name: str) -> str:
