@@ -13,7 +13,8 @@ from tests.integrations.torch.compiling import Graphs
 from tests.integrations.torch.manual import PAGE
 from tests.integrations.torch.models import draw, filled, mlp, workloads
 from tests.integrations.torch.stand_in import store
-from tuner.integrations.torch import router
+from tuner.integrations.torch import recording, router
+from tuner.torch import tuning
 
 BEFORE = "No call has been counted yet. It has kernels for this much of the GEMM FLOPs and weight bytes:"
 
@@ -59,6 +60,18 @@ def test_layers_without_records_come_with_the_call_that_tunes_them(model, tmp_pa
         "To tune the layers that have no record for these options:",
         f"  applied = tuner.torch.tune(model, inputs, '{db}')",
     ]
+
+
+@pytest.mark.parametrize("skip", ["0", ("0",)])
+def test_that_call_keeps_the_options_of_apply(model, tmp_path, monkeypatch, skip):
+    monkeypatch.setattr(tuning, "_gpus_for", lambda *_: (0,))
+    monkeypatch.setattr(tuning, "_tuned", lambda gemms, db, *_: store(db, gemms) and [])
+    db = store(tmp_path / "a.db", workloads(16)[:1])
+    monkeypatch.setattr(recording, "compiled_workloads", lambda *_: {})
+    names = {"tuner": tuner, "model": model, "inputs": draw(16, 16)}
+    exec(printed(tuner.torch.apply(model, db, constant_b=True, skip=skip))[-1].strip(), names)
+    model(names["inputs"])
+    assert names["applied"].calls() == [(replace(workloads(16)[1], constant_b=True), None)]
 
 
 def test_eager_calls_are_weighed_and_the_command_tunes_the_rest(tmp_path):

@@ -42,12 +42,14 @@ class Applied:
         layers: Sequence[Layer] = (),
         families: Families | None = None,
         lacks: Mapping[str, str | None] = {},
+        options: Mapping[str, object] = {},
     ) -> None:
         reasons = {layer.name: layer.obstacle or lacks[layer.name] for layer in layers}
         self.replaced = [name for name, reason in reasons.items() if not reason]
         self.skipped = {name: reason for name, reason in reasons.items() if reason}
         self._layers = [(name, weakref.ref(module), obstacle) for name, module, obstacle in layers]
         self._db, self._router, self._families, self._lacks = db, router, families, lacks
+        self._options = options
         self._before, self._compiled_before = router.counts(), compiled_products(db)
 
     def calls(self) -> list[Calls]:
@@ -73,7 +75,7 @@ class Applied:
         if not layers and (self.replaced or self.skipped):
             return "tuner no longer routes the model."
         known = self._db, self._router.served, self._families, layers, self._lacks
-        return "\n".join(Coverage(*known, self.calls(), self._in_graphs()).lines())
+        return "\n".join(Coverage(*known, self.calls(), self._in_graphs(), self._options).lines())
 
     def _living_layers(self) -> list[Layer]:
         modules = ((name, reference(), obstacle) for name, reference, obstacle in self._layers)
@@ -124,7 +126,8 @@ def apply(
         forward = None if each.obstacle else Forward(each.module, name, promises, not lacks[each.name])
         set_forward(each.module, forward)
     mark(layers, name, promises)
-    return Applied(name, router, layers, families, lacks)
+    options = {**promises._asdict(), "skip": [skip] if isinstance(skip, str) else list(skip)}
+    return Applied(name, router, layers, families, lacks, options)
 
 
 def use(db: str | os.PathLike[str] = DEFAULT_PATH, *, allow_predicted: bool = False) -> Applied:

@@ -36,6 +36,7 @@ class Coverage(NamedTuple):
     lacks: Mapping[str, str | None]  # for each layer without an obstacle, why it has no record
     calls: Sequence[Calls]
     in_graphs: Sequence[Calls]
+    options: Mapping[str, object]  # the keywords of `apply` that `tune` takes too
 
     def lines(self) -> Iterator[str]:
         routed = sum(not self._reason(layer) for layer in self.layers)
@@ -142,7 +143,8 @@ class Coverage(NamedTuple):
             yield f"  tune-gemm next.csv --db {shlex.quote(self.db)}"
         elif any(not layer.obstacle for layer in unseen):
             yield "To tune the layers that have no record for these options:"
-            yield f"  applied = tuner.torch.tune(model, inputs, {self.db!r})"
+            keywords = "".join(f", {name}={value!r}" for name, value in self.options.items() if value)
+            yield f"  applied = tuner.torch.tune(model, inputs, {self.db!r}{keywords})"
 
 
 def _weight_bytes(layers: Iterable[Layer]) -> int:
