@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ def package(
         raise InputError(f"program must be the result of torch.export.export, not {type(program).__name__}")
     if not (name := os.fspath(path)).endswith(".pt2"):
         raise InputError(f"the name of a package must end in .pt2, unlike {name}")
+    if not (folder := Path(name).parent).is_dir():  # PyTorch finds out only after compiling
+        raise InputError(f"cannot write {name}: there is no folder {folder}")
     from tuner.integrations.torch.packaging import compile_and_package  # Inductor takes seconds to import
 
     return compile_and_package(program, name, inductor_configs or {})

@@ -81,4 +81,15 @@ def test_what_could_not_run_without_python_is_refused(db, tmp_path, graphs):
         tuner.torch.package(program, tmp_path / "model.zip")
     with pytest.raises(InputError, match=r"must be the result of torch\.export\.export"):
         tuner.torch.package(mlp(), tmp_path / "model.pt2")
+    with pytest.raises(InputError, match="there is no folder"):
+        tuner.torch.package(program, tmp_path / "no" / "model.pt2")
     assert not list(tmp_path.glob("model.*"))
+
+
+@torch.no_grad()
+def test_a_model_that_was_exported_before_apply_is_warned_of(db, tmp_path, graphs):
+    program = torch.export.export(model := mlp(), (draw(3, 16),))
+    tuner.torch.apply(model, db)
+    with pytest.warns(UserWarning, match="holds none of tuner's kernels") as caught:
+        tuner.torch.package(program, tmp_path / "model.pt2")
+    assert __file__ in [each.filename for each in caught]

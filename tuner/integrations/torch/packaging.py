@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -85,14 +86,21 @@ def compile_and_package(program: Any, path: str, inductor_configs: Mapping[str, 
     others = settings.get(libraries, config.aot_inductor.custom_op_libs) or ()
     settings[libraries] = [*others, f":{_CODE}", f":{_INDEX}", "dl"]
     code = dispatcher_object(_PRODUCT, _SOURCE, _FLAGS, run_compiler(_PRODUCT, ["--version"]))
-    with scratch_folder() as folder, _linking_from(Path(folder)):
+    with scratch_folder() as folder, _linking_from(Path(folder)) as catalogues:
         Path(folder, _CODE).symlink_to(code.absolute())
-        return torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+        made = torch._inductor.aoti_compile_and_package(program, package_path=path, inductor_configs=settings)
+    if not catalogues:
+        advice = "Export the model on a GPU, after tuner.torch.tune or apply, at an M that was tuned"
+        warnings.warn(f"{path} holds none of tuner's kernels. {advice}", stacklevel=3)
+    return made
 
 
 @contextlib.contextmanager
-def _linking_from(folder: Path) -> Iterator[None]:
-    """The linker learns of the folder from the environment, since a package keeps its command line."""
+def _linking_from(folder: Path) -> Iterator[Mapping[Gemm, Catalogue]]:
+    """Yields the linked workloads.
+
+    The linker learns of the folder from the environment, since a package keeps its command line.
+    """
     common.init_backend_registration()
     passes = common.custom_backend_passes
     before, search_path = dict(passes), os.environ.get("LIBRARY_PATH")
@@ -100,7 +108,7 @@ def _linking_from(folder: Path) -> Iterator[None]:
     passes.update((device, _Linking(passes.get(device), folder, catalogues)) for device in _DEVICES)
     os.environ["LIBRARY_PATH"] = os.pathsep.join(filter(None, (str(folder), search_path)))
     try:
-        yield
+        yield catalogues
     finally:
         passes.update((device, before.get(device)) for device in _DEVICES)
         del os.environ["LIBRARY_PATH"]
