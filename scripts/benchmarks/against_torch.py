@@ -32,10 +32,11 @@ import torch
 
 import tuner
 from tuner.errors import InputError
+from tuner.measure.benchmark import GRAPH_US
 from tuner.measure.data import Data, distribution
 from tuner.measure.rotation import Rotation
 from tuner.measure.tolerance import tolerance
-from tuner.report.rivals.cuda import replay_us
+from tuner.report.rivals.cuda import LONG_TURN_S, SHORT_TURNS_S, replay_us
 from tuner.report.sizes import random_m
 from tuner.rules.dense import is_dense_product
 from tuner.runtime.devices import gpu_at
@@ -43,8 +44,6 @@ from tuner.shapes import read_shapes
 from tuner.shapes.m_ranges import m_ranges
 from tuner.workload import byte_width
 
-GRAPH_US = 1000
-SHORT_TURNS_S = 0.3
 # Calls with more work meet the power limit. In short turns both sides then share one clock, which flatters
 # the one that draws more, so they get long turns as well.
 HEAVY_FLOPS = 7e9
@@ -58,7 +57,7 @@ class LongTurns(NamedTuple):
 
 
 THERE_AND_BACK = ("tuner", "torch", "torch", "tuner")
-OF_A_LIST = [LongTurns(THERE_AND_BACK, 0.4, SHORT_TURNS_S)]
+OF_A_LIST = [LongTurns(THERE_AND_BACK, LONG_TURN_S, SHORT_TURNS_S)]
 OF_RANDOM_M = [LongTurns(("torch", "tuner"), 0.3, 0.1), LongTurns(("tuner", "torch"), 0.3, 0.1)]
 
 

@@ -139,16 +139,17 @@ def started(model, options, folder, owner):
     }
 
 
-def measured(model, engines, options):
-    ours, targets = our_kernels(options.db), TARGETS.get(model, [1.0] * len(STEPS))
+def measured(model, engines, ours, rounds):
+    targets = TARGETS.get(model, [1.0] * len(STEPS))
     for (name, step), target in zip(STEPS.items(), targets, strict=True):
-        yield {"step": name, "target": target, **timed(engines, step, options.rounds)}
+        yield {"step": name, "target": target, **timed(engines, step, rounds)}
     for name, step in STEPS.items():
         for side, engine in engines.items():
             yield {"profile": name, "side": side, **profiled(engine, step, ours, f"{model}, {name}, {side}")}
 
 
 def rows(options, folder):
+    ours = our_kernels(options.db)  # first, so that a bad database starts no engine
     with ExitStack() as owner:
         pairs = {
             model: started(model, options, folder / str(index), owner)
@@ -158,7 +159,7 @@ def rows(options, folder):
             starts = {f"{side}_start_s": each.start_s.result() for side, each in engines.items()}
             yield {"model": model, **starts}
         for model, engines in pairs.items():
-            yield from ({"model": model, **row} for row in measured(model, engines, options))
+            yield from ({"model": model, **row} for row in measured(model, engines, ours, options.rounds))
     for model, engines in pairs.items():
         yield {"model": model, "misses": engines["on"].misses()}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tuner.cli.output import SHAPE_HEADINGS, print_table, shape_cells
-from tuner.report.comparison import BASELINES, RIVALS, Comparison, Entry, Role
+from tuner.report.comparison import BASELINES, Comparison, Entry, Role
 from tuner.report.present import headline, wording
 from tuner.report.present.figures import Summary, shape_figures, summarize
 from tuner.report.present.matchup import (
@@ -17,13 +17,7 @@ from tuner.report.present.matchup import (
 )
 from tuner.report.present.wording import Mean, plain, ratio, ratio_of
 
-_SHORT_NAMES: dict[str, str] = {
-    Role.CUBLASLT_DEFAULT: "Lt",
-    Role.CUBLASLT_TUNED: "Lt tuned",
-    Role.CUTLASS: "CUTLASS",
-    Role.TUNER_BESIDE_RIVALS: "tuner beside rivals",
-    **{role.value: name for role, name in RIVALS.items()},
-}
+_SHORT_NAMES: dict[str, str] = {**wording.NAMES, Role.CUBLASLT_DEFAULT: "Lt", Role.CUBLASLT_TUNED: "Lt tuned"}
 _TEXT_HEADINGS = (
     *SHAPE_HEADINGS,
     "GPU",

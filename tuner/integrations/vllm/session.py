@@ -82,15 +82,14 @@ class Session:
     def report(self) -> None:
         """Logs one line after the warm-up, and starts to write the misses if that is asked for."""
         sizes = self._config.compilation_config.cudagraph_capture_sizes or []
-        products = [gemm for gemm, _ in compiled_products(self._db)]
+        in_graphs = compiled_products(self._db)
+        products = [gemm for gemm, _ in in_graphs]
         untuned = self._quantised.untuned | self._experts.untuned
         products += (replace(gemm, m=self._last_m) for gemm in untuned)
         self._compiled = Counter({replace(gemm, m=m): 1 for gemm in products for m in (*sizes, gemm.m)})
         called = {gemm.any_m for gemm, _ in self._router.counts()}
         routed = sum(shape is not None for _, shape in self._layers)
-        if 2 * routed > len(self._layers) and not (
-            called or compiled_products(self._db)
-        ):  # a few may well be unused
+        if 2 * routed > len(self._layers) and not (called or in_graphs):  # a few may well be unused
             raise mismatch("its warm-up has called none of the routed layers")
         shapes = {layers.shape_of(gemm) for gemm in called if self._router.served(gemm, self._device)}
         served = [size for size, shape in self._layers if shape in shapes]
@@ -99,7 +98,7 @@ class Session:
         share = percent(sum(served) / (sum(size for size, _ in self._layers) or 1))
         left = _left("Quantised", self._quantised) + _left("Expert", self._experts)
         left += f" Tune with --for vllm, or the list with --m 1..{self._last_m}." * bool(untuned)
-        lost = {gemm.any_m for gemm, reason in compiled_products(self._db) if reason == SLOWER}
+        lost = {gemm.any_m for gemm, reason in in_graphs if reason == SLOWER}
         left += f" Shapes that stay with vLLM, since cuBLAS was faster: {len(lost)}." * bool(lost)
         if misses and not served:
             left += " Only records that were measured on this kind of GPU serve, and no predicted ones."

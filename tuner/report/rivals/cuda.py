@@ -9,6 +9,8 @@ import torch
 from tuner.measure.rotation import L2_MULTIPLE
 from tuner.runtime.devices import gpu_at
 
+SHORT_TURNS_S = 0.3  # in all
+LONG_TURN_S = 0.4
 _COPIED_BYTES = 1 << 30
 
 

@@ -15,15 +15,13 @@ from tuner.measure.benchmark import GRAPH_US
 from tuner.measure.floor import is_power_limited, is_short
 from tuner.measure.rotation import L2_MULTIPLE, MAX_SETS
 from tuner.report.rivals import data, layer, linear
-from tuner.report.rivals.cuda import Cuda
+from tuner.report.rivals.cuda import LONG_TURN_S, SHORT_TURNS_S, Cuda
 from tuner.report.rivals.lineup import OURS, ROUTINGS, rival_in
 from tuner.report.rivals.result import WRONG, Result, cause_of
 from tuner.runtime import Kernels
 from tuner.workload import Gemm
 from tuner.workload.routing import loaded_experts
 
-SHORT_TURNS_S = 0.3  # in all
-LONG_TURN_S = 0.4
 _LEAST_CALL_US = 5  # bounds the calls in a graph
 _FASTEST_SUSTAINED = 3  # beside each rival's fastest setting
 

@@ -10,11 +10,7 @@ from tuner.requirements import MissingPackageError, install_command
 
 CONFIG = "config.json"
 _MODELOPT = "hf_quant_config.json"
-_QUANTISATION_FILES = (
-    _MODELOPT,
-    "quantize_config.json",
-    "quant_config.json",
-)  # the others are GPTQ's and AWQ's
+_QUANTISATION_FILES = (_MODELOPT, "quantize_config.json", "quant_config.json")  # then GPTQ's and AWQ's
 
 _NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 _FILE_SUFFIX = re.compile(r"\.([a-z]+|bz2)", re.IGNORECASE)

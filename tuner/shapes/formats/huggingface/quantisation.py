@@ -77,8 +77,9 @@ class Quantisation:
         dotted = _dotted(layer.name)
         near = (name for name, module in self._unmatched.items() if dotted.startswith(module))
         doubts = [name for name in near if "expert" in layer.name or "expert" not in name]
-        if doubts := doubts or list(filter(settings.get, [_CHOSEN])):
-            raise UnsupportedError(f"their quantisation differs, as {quoted(doubts[0])} says")
+        if doubts or settings.get(_CHOSEN):
+            cause = doubts[0] if doubts else _CHOSEN
+            raise UnsupportedError(f"their quantisation differs, as {quoted(cause)} says")
         return True
 
 
