@@ -108,14 +108,15 @@ def _rounded(weight, bits, size, is_symmetric, act_order=False, least_zero=0):
 
 
 def _awq(weight, config):
-    q, zeros, scales, _, exact = _rounded(weight, 4, config["group_size"], False)
+    q, zeros, scales, _, exact = _rounded(weight, 4, config["group_size"], not config["zero_point"])
     tensors = {"qweight": awq_words(q.T), "qzeros": awq_words(zeros.T), "scales": scales.T.contiguous()}
     return Quantised(tensors, exact)
 
 
 def _gptq(weight, config):
     bits, is_v1, is_by_word = config["bits"], "checkpoint_format" not in config, "meta" in config
-    options = config["group_size"], config["sym"], config["desc_act"], int(is_v1 and not is_by_word)
+    has_order = config["desc_act"] and not config.get("static_groups")
+    options = config["group_size"], config["sym"], has_order, int(is_v1 and not is_by_word)
     q, zeros, scales, groups, exact = _rounded(weight, bits, *options)
     qzeros = words(zeros.T, bits) - 0x11111111 if is_by_word else words(zeros.T - int(is_v1), bits)
     tensors = {"qweight": words(q, bits).T.contiguous(), "qzeros": qzeros, "scales": scales.T.contiguous()}

@@ -44,12 +44,14 @@ class ExpertLayer(NamedTuple):
         return self._replace(width=-(-self.width // (gpus * multiple)) * multiple, b_layout="nk")
 
 
-def why_not_in_vllm(scheme: Scheme | None) -> str | None:
-    """Why the plugin leaves experts with such weights to vLLM, if it does."""
+def why_not_in_vllm(scheme: Scheme | None, gpus: int) -> str | None:
+    """Why the plugin leaves experts with such weights to vLLM, if it does. `gpus` share each expert."""
     if scheme is None:
         return None
     if scheme.refusal or (scheme.b_dtype == FLOAT8 and not scheme.block_scales):
         return "8-bit activations without block scales"
     if scheme.b_dtype == packing.FLOAT4 and scheme.names.weights != "blocks":
         return "MXFP4 other than gpt-oss's"
+    if scheme.static_groups and gpus > 1:
+        return "a slice of K under act-order"
     return "act-order" if scheme.act_order else None

@@ -59,6 +59,7 @@ class Scheme(NamedTuple):
     # If our quantiser cannot make its 8-bit activations: why not, and the steps that apply both scales.
     refusal: str = ""
     scale_steps: str = ""
+    static_groups: bool = False  # it was quantised with act-order, and its groups are said to be in order
 
     def columns(self, dtype: str) -> dict[str, Any]:
         """The columns of its workload, in a model of this type. A bias follows the epilogue."""
@@ -137,9 +138,11 @@ def _gptq(settings: Settings) -> Scheme:
     else:
         zeros = Zeros.WORD_LESS_ONES if _subtracts_by_word(settings.get("meta")) else Zeros.LESS_ONE
     bits, group_size = _one_of(settings, "bits", 4, 8, default=0), _group_size(settings)
-    is_sorted = not settings.get("desc_act") or settings.get("static_groups") or group_size is None
-    names = Names("qweight", "scales", "qzeros", "g_idx")
-    return _integers(names, Packing.GPTQ, bits, group_size, zeros)._replace(act_order=not is_sorted)
+    scheme = _integers(Names("qweight", "scales", "qzeros", "g_idx"), Packing.GPTQ, bits, group_size, zeros)
+    if not settings.get("desc_act") or group_size is None:
+        return scheme
+    is_static = bool(settings.get("static_groups"))
+    return scheme._replace(act_order=not is_static, static_groups=is_static)
 
 
 def _subtracts_by_word(meta: object) -> bool:

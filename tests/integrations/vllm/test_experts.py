@@ -220,11 +220,39 @@ def test_weights_that_cannot_be_converted_stay_as_they_are(serve, caplog, name, 
     assert all(getattr(layer, key) is each for key, each in before.items())
 
 
+@pytest.fixture
+def trivial(monkeypatch):
+    """Formats with a tensor that vLLM reads, although their settings say that it changes nothing."""
+    monkeypatch.setitem(CONFIGS, "awq-symmetric", CONFIGS["awq"] | {"zero_point": False})
+    monkeypatch.setitem(CONFIGS, "gptq-static", CONFIGS["gptq-act-order"] | {"static_groups": True})
+
+
+@pytest.mark.parametrize("name", ["awq-symmetric", "gptq-static"])
+def test_tensors_that_bear_out_their_settings_are_taken_and_dropped(serve, trivial, caplog, name):
+    layer, meant = built(PLAIN, name)
+    serve(layer, tuned(PLAIN, name))
+    assert "stay" not in caplog.text and len([*layer.parameters()]) == 4
+    assert_right(layer, PLAIN, meant)
+
+
+@pytest.mark.parametrize("product", ["w13", "w2"])
 @pytest.mark.parametrize(
-    ("name", "claim"), [("awq", {"zero_point": False}), ("gptq-act-order", {"static_groups": True})]
+    ("name", "part", "cause"),
+    [("awq-symmetric", "qzeros", "said to be symmetric"), ("gptq-static", "g_idx", "g_idx is not in order")],
 )
-def test_tensors_that_may_contradict_their_settings_stay_with_vllm(serve, caplog, name, claim):
+def test_one_value_that_contradicts_the_settings_leaves_the_layer_to_vllm(
+    serve, trivial, caplog, name, part, cause, product
+):
     layer, _ = built(PLAIN, name)
-    layer.quant_method.quant_config = own_config(CONFIGS[name] | claim)
+    getattr(layer, f"{product}_{part}").data.view(-1)[-1] ^= 1
+    before = {key: each.clone() for key, each in layer.named_parameters()}
+    serve(layer, tuned(PLAIN, name))
+    assert layer.is_repacked and cause in caplog.text
+    assert all(torch.equal(getattr(layer, key), each) for key, each in before.items())
+
+
+def test_a_ranks_slice_of_static_groups_stays_with_vllm(serve, trivial, caplog):
+    layer, _ = built(PLAIN, "gptq-static")
+    layer.moe_config.tp_size, layer.moe_config.intermediate_size = 2, 2 * PLAIN.width
     serve(layer, tuned(PLAIN, "gptq"))
-    assert layer.is_repacked and "may contradict the settings" in caplog.text
+    assert layer.is_repacked and "a slice of K under act-order" in caplog.text

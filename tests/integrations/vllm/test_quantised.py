@@ -127,6 +127,16 @@ def test_what_cannot_be_converted_stays_with_its_reason(start, caplog):
         assert reason in caplog.text
 
 
+def test_static_groups_are_converted_unless_k_is_a_slice(start, caplog):
+    model, _ = models("gptq")
+    for layer in (getattr(model, each) for each in NAMES):
+        layer.quant_method = method_for(CONFIGS["gptq-act-order"] | {"static_groups": True}, layer)
+    model.down.input_size *= 2
+    start(workloads("gptq")[0], model, is_compiled=False)
+    assert [hasattr(getattr(model, each), "is_repacked") for each in NAMES] == [False, False, False, True]
+    assert "1 (act-order with a slice of K)" in caplog.text
+
+
 @pytest.mark.parametrize("second", [3.0, torch.finfo(torch.float32).min])
 def test_each_merged_projection_keeps_its_own_scale(start, second):
     """vLLM leaves the second as it made it, if the file has the projections merged."""

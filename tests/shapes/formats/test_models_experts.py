@@ -96,6 +96,31 @@ def test_act_order_makes_no_expert_layer(read, experts):
     assert not experts(QWEN, ordered, engine="vllm") and read.said("experts with act-order") == 1
 
 
+def test_static_groups_are_listed_for_vllm_unless_k_is_a_slice(read, experts):
+    static = GPTQ | {"desc_act": True, "static_groups": True}
+    assert experts(QWEN, static, engine="vllm") == [layer(b_dtype="int4", group_size=64, constant_b=True)]
+    assert not experts(QWEN, static, engine="vllm", tensor_parallel=2)
+    assert read.said("a slice of K under act-order") == 2 and {each.k for each in read.listed.gemms} == {512}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "settings", "cause"),
+    [
+        ({}, {"group_size": 256}, "sizes that Marlin does not take"),
+        ({"hidden_size": 576}, {}, "sizes that Marlin does not take"),
+        (
+            {"moe_intermediate_size": 96},
+            {"group_size": 32, "desc_act": True, "static_groups": True},
+            "Marlin",
+        ),
+        ({}, {"sym": False}, "only symmetric GPTQ"),
+    ],
+)
+def test_integers_that_never_reach_the_plugin_are_not_listed_for_vllm(read, experts, sizes, settings, cause):
+    assert experts(QWEN | sizes, GPTQ | settings)
+    assert not experts(QWEN | sizes, GPTQ | settings, engine="vllm") and read.said(cause) == 1
+
+
 def test_scales_by_channel_are_a_layer_that_vllm_keeps(read, experts):
     channels = {"quant_method": "fp8"}
     assert experts(QWEN, channels) == [layer(**FLOAT8, epilogue="col_scale+swiglu")]

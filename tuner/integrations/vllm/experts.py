@@ -60,10 +60,8 @@ class RoutedExpertsMethod(FusedMoEMethodBase):
         super().__init__(layer.moe_config)
         settings = SETTINGS[type(earlier)](earlier, layer)
         scheme = scheme_of(settings) if settings else None
-        if reason := why_not_in_vllm(scheme) or _obstacle(layer):
+        if reason := why_not_in_vllm(scheme, layer.moe_config.tp_size) or _obstacle(layer):
             raise InputError(reason)
-        if scheme and settings and (unchecked := quantised.said_to_be_trivial(scheme, settings)):
-            raise InputError(f"{unchecked[0]} may contradict the settings")
         self.layer = _described(layer, scheme)
         self.gemm = self.layer.workload(scheme, constant_b=True)
         self.scheme = scheme and _as_named(scheme, layer)
@@ -85,8 +83,9 @@ class RoutedExpertsMethod(FusedMoEMethodBase):
         if not (self.scheme and self.gemm.is_quantised):
             return
         tensors: dict[str, Tensor] = {}
+        read = *self._parts, *quantised.said_to_be_trivial(self.scheme)
         for product in _PRODUCTS:
-            loaded = {part: self._as_in_a_checkpoint(layer, product, part) for part in self._parts}
+            loaded = {part: self._as_in_a_checkpoint(layer, product, part) for part in read}
             packed = converted(loaded, self.scheme, self.gemm.dtype).state_dict().values()
             own = [*packed, *(loaded[part].contiguous() for part in self._parts[len(packed) :])]
             tensors |= {f"{product}_{part}": each for part, each in zip(self._parts, own, strict=True)}

@@ -65,24 +65,23 @@ SETTINGS: dict[type, Callable[[Any, Any], Settings]] = {
 }
 
 
-def said_to_be_trivial(scheme: Scheme, settings: Settings) -> list[str]:
+def said_to_be_trivial(scheme: Scheme) -> list[str]:
     """The tensors that vLLM reads, although by the settings, which may be wrong, they change nothing."""
     zeros = scheme.packing is Packing.AWQ and scheme.zeros is Zeros.MIDDLE
-    groups = bool(settings.get("desc_act")) and not scheme.act_order
-    return [scheme.names.zeros] * zeros + [scheme.names.groups] * groups
+    return [scheme.names.zeros] * zeros + [scheme.names.groups] * scheme.static_groups
 
 
 class RoutedQuantisedMethod(LinearMethodBase):
     """A layer's method once its weights are ours. They keep vLLM's names, as under its own kernels."""
 
     def __init__(self, earlier: Any, layer: Any, db: str) -> None:
-        scheme = scheme_of(settings := SETTINGS[type(earlier)](earlier, layer))
+        scheme = scheme_of(SETTINGS[type(earlier)](earlier, layer))
         if not hasattr(layer, scheme.names.scales):
             scheme = scheme._replace(names=scheme.names._replace(scales="weight_scale"))
         self.scheme: Scheme = scheme
         names = scheme.names
         needed = *names[:2], names.zeros * (scheme.zeros is not Zeros.MIDDLE), names.groups * scheme.act_order
-        self._read = [*filter(None, needed), *said_to_be_trivial(scheme, settings)]
+        self._read = [*filter(None, needed), *said_to_be_trivial(scheme)]
         self.db, self.quant_config = db, getattr(earlier, "quant_config", None)
         n, k = sum(layer.output_partition_sizes), _own_k(layer)
         dtype = dtype_name(layer.params_dtype)
@@ -142,6 +141,6 @@ def method_for(earlier: Any, layer: Any, db: str) -> RoutedQuantisedMethod:
     if not isinstance(layer, LinearBase) or getattr(layer, "is_bmm", False):
         raise InputError("no plain linear layer")
     method = RoutedQuantisedMethod(earlier, layer, db)
-    if method.scheme.act_order and _is_summed(layer):
+    if (method.scheme.act_order or method.scheme.static_groups) and _is_summed(layer):
         raise InputError("act-order with a slice of K")
     return method

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from tuner.runtime.expert_layers import why_not_in_vllm
-from tuner.runtime.schemes import Scheme
+from tuner.runtime.expert_layers import ExpertLayer, why_not_in_vllm
+from tuner.runtime.schemes import Packing, Scheme, Zeros
 from tuner.shapes.formats.huggingface.layers import SUMMED, Layer, Part, Role
-from tuner.workload.packing import FLOAT4
+from tuner.workload.packing import FLOAT4, QUANTISED_DTYPES
 
 # The defaults of `vllm serve` on an H100 or H200.
 MAX_TOKENS = 8192
@@ -17,6 +17,8 @@ CALLED_M = f"{','.join(map(str, GRAPH_SIZES))}..{MAX_TOKENS}"  # as `--m` takes 
 
 DEFAULT_DTYPE = "bfloat16"  # to which a float32 checkpoint is cast
 _VOCABULARY_MULTIPLE = 64
+# vLLM loads other integer experts with a method that the plugin does not know.
+_MARLIN_GROUPS, _MARLIN_HIDDEN_MULTIPLE, _MARLIN_WIDTH_MULTIPLE = (None, 32, 64, 128), 128, 64
 # Their code in vLLM has an RMSNorm before each block, SwiGLU, and a plain residual behind each block.
 _FUSED_MODELS = ("Llama", "Ministral3", "Mistral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
 OWN_EXPERTS = "no expert layer computes these experts, so vLLM runs them on its own kernels"
@@ -24,14 +26,26 @@ FUSED_CLASSES = tuple(f"{name}ForCausalLM" for name in _FUSED_MODELS)
 
 
 def why_not_routed(layer: Layer, scheme: Scheme | None, gpus: int) -> str | None:
+    if scheme and scheme.packing is Packing.GPTQ and scheme.zeros is not Zeros.MIDDLE:
+        return "vLLM loads only symmetric GPTQ"
     if layer.part is Part.EXPERT:
-        kind = why_not_in_vllm(scheme)
+        kind = why_not_in_vllm(scheme, gpus)
+        if not kind and scheme and layer.whole and _lacks_marlin(layer.whole, scheme, gpus):
+            kind = "sizes that Marlin does not take"
         return kind and f"vLLM runs experts with {kind} on its own kernels"
     if scheme and (scheme.refusal or scheme.b_dtype == FLOAT4 or layer.part is Part.HEAD):
         return "vLLM runs such quantised layers on its own kernels"
-    if scheme and scheme.act_order and gpus > 1 and layer.role in SUMMED:
+    if scheme and (scheme.act_order or scheme.static_groups) and gpus > 1 and layer.role in SUMMED:
         return "vLLM runs a slice of K under act-order on its own kernels"
     return None
+
+
+def _lacks_marlin(experts: ExpertLayer, scheme: Scheme, gpus: int) -> bool:
+    if scheme.b_dtype not in QUANTISED_DTYPES or scheme.b_dtype == FLOAT4 or experts.width % gpus:
+        return False
+    multiple = max(scheme.group_size or 1, _MARLIN_WIDTH_MULTIPLE * scheme.static_groups)
+    is_ragged = experts.hidden % _MARLIN_HIDDEN_MULTIPLE or experts.width // gpus % multiple
+    return bool(is_ragged) or scheme.group_size not in _MARLIN_GROUPS
 
 
 def as_built(layer: Layer, class_name: str) -> Layer:
