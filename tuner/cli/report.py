@@ -14,9 +14,11 @@ from tuner.database import DEFAULT_PATH, Database
 from tuner.errors import InputError
 from tuner.measure.floor import is_power_limited
 from tuner.report.comparison import INTERRUPTED, Comparison, Entry, Role
+from tuner.report.engine import EngineCalls
 from tuner.report.sizes import DEFAULT_SAMPLES, Sampling
 from tuner.requirements import install_command
 from tuner.shapes import Options
+from tuner.shapes.sources import ShapeList
 from tuner.workload import Gemm
 
 if TYPE_CHECKING:
@@ -86,9 +88,8 @@ def report(
     sampling = _sampling(m, samples=samples, switches=switches, seed=seed)
     listed = read_sources(sources, columns, reading, m) if sources and from_json is None else None
     if from_json is None:
-        gemms = listed.gemms if listed else None
         comparisons, interrupted = _compare(
-            gemms, sampling, db, target, cutlass_csv, stored, no_cutlass, rivals
+            listed, sampling, db, target, cutlass_csv, stored, no_cutlass, rivals
         )
         unlisted_share = min(listed.unlisted_share, _MOST_UNLISTED) if listed else 0.0
     elif sources or cutlass_csv or stored or target or sampling:
@@ -123,7 +124,7 @@ def _check_options(two_formats: bool, html: Path | None, fail_below: float | Non
 
 
 def _compare(
-    gemms: list[Gemm] | None,
+    listed: ShapeList | None,
     sampling: Sampling | None,
     db: Path,
     target: str | None,
@@ -145,28 +146,30 @@ def _compare(
     with Database(db) as database:
         records = database.records()
         gpu = reporting.gpu_to_recall(records, machine, target)
-        gemms = gemms or reporting.tuned_workloads(records, gpu, any_m=sampling is not None)
+        gemms = (
+            listed.gemms if listed else reporting.tuned_workloads(records, gpu, any_m=sampling is not None)
+        )
         if not gemms:
             raise InputError(f"{db} has no record for {gpu.name}; run tune-gemm first")
         reporter = reporting.Reporter(
             database, records, gpu, profiled, output.note, any_m=sampling is not None
         )
+        engine = EngineCalls(listed)
+        samplings = {each: engine.sampling_of(each, sampling) for each in gemms} if sampling else {}
         if not (stored or machine.absence):
-            rows = _rows(reporter, gemms, sampling, machine) if sampling else dict.fromkeys(gemms, False)
+            rows = _rows(reporter, samplings, machine) if sampling else dict.fromkeys(gemms, False)
             comparisons, interrupted = _measure(reporter, rows, machine, no_cutlass, rivals)
-            return Routing(db, gpu).remarked(comparisons), interrupted
+            return engine.remarked(Routing(db, gpu).remarked(comparisons)), interrupted
         if sampling:
-            gemms = [gemm for family in gemms for gemm in reporter.stored_sizes_of(family, sampling)]
+            gemms = [gemm for each in samplings.items() for gemm in reporter.stored_sizes_of(*each)]
         output.note(
             f"Not measuring: {machine.absence or '--stored'}. These are stored results for {gpu.name}."
         )
-        return Routing(db, gpu).remarked([reporter.recall(gemm) for gemm in gemms]), False
+        return engine.remarked(Routing(db, gpu).remarked([reporter.recall(gemm) for gemm in gemms])), False
 
 
-def _rows(
-    reporter: "Reporter", families: list[Gemm], sampling: Sampling, machine: "Machine"
-) -> dict[Gemm, bool]:
-    rows = {gemm: brief for family in families for gemm, brief in reporter.sizes_of(family, sampling).items()}
+def _rows(reporter: "Reporter", samplings: dict[Gemm, Sampling], machine: "Machine") -> dict[Gemm, bool]:
+    rows = {gemm: brief for each in samplings.items() for gemm, brief in reporter.sizes_of(*each).items()}
     if brief := sum(rows.values()):
         sustained = sum(is_power_limited(gemm, machine.gpu) for gemm in rows if not rows[gemm])
         output.note(

@@ -15,6 +15,9 @@ WHILE_TUNING = "it was timed briefly while tuning, and no report has run since"
 ANOTHER_M = "no record is tuned for this M, so PyTorch keeps the call"
 LOSES_NEARBY = "its record loses at another M, so PyTorch keeps the call"
 NOT_ROUTED = (ANOTHER_M, LOSES_NEARBY)
+PER_SEQUENCE = "the engine runs it for each sequence's last token, so prefill counts it at M = 1"
+SPARE = "its layer is counted as another shape, which the engine prefers or its first GPU runs"
+LAST_DECODE_M = 256
 INTERRUPTED = "interrupted"  # the status of a shape that the report did not reach
 BASELINES = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED, Role.CUTLASS)
 # The further baselines of quantised weights and of experts, with their names.
@@ -54,6 +57,16 @@ class Timings(NamedTuple):
             quartiles = {name: getattr(sustained, name) for name in ("median_us", "low_us", "high_us")}
             isolated = replace(sustained, **{name: each + bursts.gap_us for name, each in quartiles.items()})
         return Timings(Timing.of(bursts.back_to_back), sustained, isolated)
+
+
+def with_remark(row: Comparison, remark: str) -> Comparison:
+    ours = row.entries[Role.TUNER]
+    return replace(row, entries={**row.entries, Role.TUNER: replace(ours, remarks=(*ours.remarks, remark))})
+
+
+def calls_of(row: Comparison) -> int:
+    """How often a row counts in a sum of times."""
+    return 0 if SPARE in row.entries[Role.TUNER].remarks else row.gemm.count
 
 
 def noise(first: Timing, second: Timing) -> float:

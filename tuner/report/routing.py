@@ -7,7 +7,7 @@ from dataclasses import replace
 from tuner.database import Record, Status
 from tuner.errors import MissingRecordError
 from tuner.hardware import Gpu
-from tuner.report.comparison import ANOTHER_M, LOSES_NEARBY, Comparison, Role
+from tuner.report.comparison import ANOTHER_M, LOSES_NEARBY, Comparison, Role, with_remark
 from tuner.runtime.catalogue import Catalogue
 from tuner.runtime.choice import offer_for
 from tuner.runtime.sources import loss_of, read_served
@@ -46,4 +46,4 @@ class Routing:
             return row
         if why == LOSES_NEARBY and loss_of(replace(row, span_start=None).to_json()):
             return row
-        return replace(row, entries={**row.entries, Role.TUNER: replace(ours, remarks=(*ours.remarks, why))})
+        return with_remark(row, why)

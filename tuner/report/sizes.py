@@ -30,10 +30,14 @@ class Sampling:
         return m_ranges(self.m)
 
     @property
+    def parts(self) -> list[range]:
+        """The ranges as they are named, before those that touch are joined."""
+        return [sizes for part in self.m.split(",") for sizes in m_ranges(part)]
+
+    @property
     def single_m(self) -> list[int]:
         """The values of M that are named alone, even where they touch others."""
-        named = (sizes for part in self.m.split(",") for sizes in m_ranges(part))
-        return sorted({sizes.start for sizes in named if len(sizes) == 1})
+        return sorted({sizes.start for sizes in self.parts if len(sizes) == 1})
 
     def covers(self, m: int) -> bool:
         return any(m in sizes for sizes in self.ranges)

@@ -153,6 +153,8 @@ class Collector:
             return
         self._calls += count * row.times
         self.merger.add(kind.number, 1 if self.any_m else m, n, k, batch, count * row.times, row.most_m)
+        if row.is_spare:
+            self.merger.set_aside(kind.number, 1 if self.any_m else m, n, k, batch, count * row.times)
         if row.first_m is not None and row.first_m < m and not self.any_m:
             self.merger.extend_down(kind.number, m, n, k, batch, row.first_m)
         if self.form is not table.FORMAT or self.document.characters_read > FREE_TABLE_CHARACTERS:

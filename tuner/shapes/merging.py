@@ -1,5 +1,6 @@
 """Count the distinct shapes of lists."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -24,6 +25,7 @@ class Merger:
         self._counts: dict[tuple[int, int, int, int, int], int] = {}
         self._most_m: dict[tuple[int, int, int, int, int], int] = {}
         self._first_m: dict[tuple[int, int, int, int, int], int] = {}
+        self._spare_calls = Counter[tuple[int, int, int, int, int]]()
 
     def kind_of(self, gemm: Gemm) -> int:
         return self._kinds.setdefault(replace(gemm, m=1, n=1, k=1, batch=1), len(self._kinds))
@@ -45,6 +47,10 @@ class Merger:
         key = kind, m, n, k, batch
         self._first_m[key] = min(first_m, self._first_m.get(key, m))
 
+    def set_aside(self, kind: int, m: int, n: int, k: int, batch: int, count: int) -> None:
+        """Makes so many of an added shape's calls spare."""
+        self._spare_calls[kind, m, n, k, batch] += count
+
     def check_limit(self) -> None:
         if len(self._counts) > MAX_SHAPES:
             raise LimitError(f"there are {_TOO_MANY}")
@@ -59,6 +65,9 @@ class Merger:
 
     def first_m(self) -> dict[Gemm, int]:
         return self._by_shape(self._first_m)
+
+    def spare_calls(self) -> dict[Gemm, int]:
+        return self._by_shape(self._spare_calls)
 
     def _by_shape(self, numbers: Mapping[tuple[int, int, int, int, int], int]) -> dict[Gemm, int]:
         kinds = list(self._kinds)

@@ -22,6 +22,8 @@ class Row(NamedTuple):
     `likely` has columns that the file only suggests. A flag overrules them, and the user hears of the rest.
 
     A row with `first_m` is called at every M from there to its `m`, unless `--m` gives others.
+
+    A row that `is_spare` is another workload for calls that an earlier row has counted.
     """
 
     line: int
@@ -30,6 +32,7 @@ class Row(NamedTuple):
     most_m: int | None = None
     likely: tuple[tuple[str, Any], ...] = ()
     first_m: int | None = None
+    is_spare: bool = False
 
 
 class BadRow(InputError):

@@ -44,6 +44,7 @@ class ShapeList(NamedTuple):
     # Of a model's linear weights, or of any other list's calls, the share in no row. The sources' largest.
     unlisted_share: float = 0
     first_m: Mapping[Gemm, int] = {}  # see `Row`
+    spare_calls: Mapping[Gemm, int] = {}  # the part of a shape's count from spare rows
 
     def ranges(self, given: list[range] | None) -> dict[Gemm, list[range]]:
         """The values of M at which each shape is called, if `--m` gives these, or else by the list's own.
@@ -114,7 +115,9 @@ def read_list(
         )
     if options.engine and not has_model:
         raise InputError(f"--for {options.engine} needs a model's config.json, folder or Hub name")
-    return ShapeList(merger.gemms(), left_out, merger.most_m(), unlisted_share, merger.first_m())
+    return ShapeList(
+        merger.gemms(), left_out, merger.most_m(), unlisted_share, merger.first_m(), merger.spare_calls()
+    )
 
 
 def _check(sources: Sequence[str], options: Options) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tuner.floor import floor_us
-from tuner.report.comparison import BASELINES, RIVALS, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import BASELINES, RIVALS, Comparison, Entry, Role, Timing, Verdict, calls_of
 from tuner.report.present.gain import Phase, phases, terms
 from tuner.report.present.matchup import (
     MEASURED,
@@ -104,8 +104,8 @@ def summarize(comparisons: Sequence[Comparison], unlisted_share: float = 0.0) ->
         [(c, matchup) for c in measured if (matchup := against(c, role))] for role in OWN_RIVALS
     )
     found = steps(comparisons)
-    our_us = sum(c.gemm.count * matchup.ours.median_us for c, matchup in matchups)
-    their_us = sum(c.gemm.count * matchup.theirs.median_us for c, matchup in matchups)
+    our_us = sum(calls_of(c) * matchup.ours.median_us for c, matchup in matchups)
+    their_us = sum(calls_of(c) * matchup.theirs.median_us for c, matchup in matchups)
     controls = _score(map(control, comparisons))
     return Summary(
         shapes=len(comparisons),
@@ -113,8 +113,8 @@ def summarize(comparisons: Sequence[Comparison], unlisted_share: float = 0.0) ->
         burst_over=_scores(measured, burst=True),
         sustained_shapes=sum(has_sustained(comparison) for comparison, _ in every),
         worst=_worst(matchups),
-        saving_us=their_us - our_us if matchups else None,
-        saving_share=1 - our_us / their_us if matchups else None,
+        saving_us=their_us - our_us if their_us else None,
+        saving_share=1 - our_us / their_us if their_us else None,
         dependent_launch=_score(map(dependent_launch, measured)),
         controls=controls.shapes,
         controls_tied=controls.ties,

@@ -10,12 +10,19 @@ from typing import NamedTuple, TypeVar
 from tuner.floor import floor_us
 from tuner.hardware import Gpu
 from tuner.measure.floor import is_short
-from tuner.report.comparison import INTERRUPTED, NOT_ROUTED, Comparison, Role
+from tuner.report.comparison import (
+    INTERRUPTED,
+    LAST_DECODE_M,
+    NOT_ROUTED,
+    PER_SEQUENCE,
+    Comparison,
+    Role,
+    calls_of,
+)
 from tuner.report.present.matchup import MEASURED, against_today
 from tuner.runtime.sources import loss_of
 from tuner.workload import Gemm, untunable
 
-LAST_DECODE_M = 256
 # A call that was not timed is charged generously, since too little would flatter the saving. On an H200 the
 # default took less than this for 86 of 93 shapes, and for their sums in both phases.
 UNTIMED_FLOORS, UNTIMED_START_US = 2.0, 5.0
@@ -50,7 +57,7 @@ class Term(NamedTuple):
 
     layer: int  # rows that differ only in M have one number
     row: Comparison
-    m: int  # the row's own, unless it stands for a nearby one in a report over M
+    m: int  # the row's own, unless it is part of a pass at another in a report over M
     calls: float
     call: Call
 
@@ -109,13 +116,19 @@ def terms(comparisons: Sequence[Comparison]) -> list[Term]:
     """A list's rows count as often as they are called. Those of a report over M make a mean pass."""
     is_over_m = any(row.record_m is not None for row in comparisons)
     swept, listed = {}, []
-    for layer, rows in enumerate(layers(comparisons)):
+    for layer, rows in enumerate(layers(filter(calls_of, comparisons))):
         if is_over_m and not any(row.status == MEASURED and row.record_m is None for row in rows):
             swept[layer] = rows
         else:
             listed += [Term(layer, row, row.gemm.m, row.gemm.count, call_of(row)) for row in rows]
-    weights = _weights({row.gemm.m for rows in swept.values() for row in rows})
+    # A head's row at M = 1 may be there only for prefill.
+    sizes = {row.gemm.m for rows in swept.values() for row in rows if row.gemm.m > 1 or not _is_head(row)}
+    weights = _weights(sizes or {1})
     return listed + [term for layer, rows in swept.items() for term in _at_every_m(layer, rows, weights)]
+
+
+def _is_head(row: Comparison) -> bool:
+    return PER_SEQUENCE in row.entries[Role.TUNER].remarks
 
 
 def _weights(sizes: set[int]) -> dict[int, float]:
@@ -131,19 +144,20 @@ def _at_every_m(layer: int, rows: Sequence[Comparison], weights: dict[int, float
     known = {row.gemm.m: (row, call_of(row)) for row in rows}
     sizes = sorted(known)
     for m, weight in weights.items():
-        after = bisect.bisect_left(sizes, m)
-        near = [m] if m in known else sizes[max(after - 1, 0) : after + 1]
+        own = 1 if m > LAST_DECODE_M and _is_head(rows[0]) else m
+        after = bisect.bisect_left(sizes, own)
+        near = [own] if own in known else sizes[max(after - 1, 0) : after + 1]
         row, call = known[near[0]]
         calls = weight * row.gemm.count
-        if m in known:
+        if own in known:
             yield Term(layer, row, m, calls, call)
         elif len(near) == 2:
-            part = (m - near[0]) / (near[1] - near[0])
+            part = (own - near[0]) / (near[1] - near[0])
             yield Term(layer, row, m, calls * (1 - part), call)
             yield Term(layer, known[near[1]][0], m, calls * part, known[near[1]][1])
         else:
             route = Route.UNCOMPARED if row.status == MEASURED else call.route
-            yield Term(layer, row, m, calls, Call(route, _untimed_us(replace(row.gemm, m=m), row.gpu)))
+            yield Term(layer, row, m, calls, Call(route, _untimed_us(replace(row.gemm, m=own), row.gpu)))
 
 
 def total(some: Iterable[Term], unlisted_share: float = 0.0) -> Gain:

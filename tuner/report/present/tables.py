@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tuner.floor import floor_us
-from tuner.report.comparison import RIVALS, Comparison, Entry, Role, Timing, Verdict
+from tuner.report.comparison import RIVALS, Comparison, Entry, Role, Timing, Verdict, calls_of
 from tuner.report.present import wording
 from tuner.report.present.figures import Summary
 from tuner.report.present.gain import Call, Gain, Route, Term, by_layer, call_of, grouped, phase_of
@@ -50,7 +50,7 @@ def shapes(comparisons: Sequence[Comparison], note_numbers: Sequence[list[int]])
             "contenders": [_contender(row, role, entry) for role, entry in row.entries.items()],
             "notes": numbers,
         }
-        ranked.append(((rank[0], rank[1] * gemm.count), shown))
+        ranked.append(((rank[0], rank[1] * calls_of(row)), shown))
     rows = [shown for _, shown in sorted(ranked, key=lambda pair: pair[0])]
     return {"columns": _SHAPE_COLUMNS, "rows": rows, "contenderHeadings": _CONTENDER_HEADINGS}
 
@@ -79,8 +79,8 @@ def _shape_cells(
         {"text": size, "small": f"{kind}, {row.gpu.name}" if with_gpu else kind},
         result,
         wording.ratio_of(today),
-        f"{row.gemm.count:,}",
-        f"{row.gemm.count * call.saved_us:z,.1f}" if call.route is Route.TUNER else "-",
+        f"{calls_of(row):,}",
+        f"{calls_of(row) * call.saved_us:z,.1f}" if call.route is Route.TUNER else "-",
         "-" if ours and not today else ("" if is_timed else "≈") + microseconds(call.today_us),
         microseconds(ours.median_us) if ours else "-",
         f"{floor_us(row.gemm, row.gpu) / ours.median_us:.0%}" if ours else "-",

@@ -119,7 +119,8 @@ class _Listing:
                 yield from self._experts(experts, line)
             for layer in self._arranged([*self._typed([each for each in block if each not in experts])]):
                 most_m = vllm.MAX_SEQUENCES if options.engine and layer.part is Part.HEAD else None
-                yield from (Row(line, values, layer.count, most_m) for values in self._columns(layer))
+                for place, values in enumerate(self._columns(layer)):
+                    yield Row(line, values, layer.count, most_m, is_spare=place > 0)
                 if layer.part is Part.HEAD and not options.engine and self._is_rounded(layer):
                     yield Notice(
                         f"vocab_size is rounded up to a multiple of {self._gpus}; engines may pad more"

@@ -61,6 +61,7 @@ def workloads(
     """The columns, beside sizes and dtype, of each call that a rank makes for its share of a merged layer.
 
     A quantised layer also needs its plain workload, since it cannot go back to vLLM where nothing is fused.
+    The one that the first rank runs comes first.
     """
     bias, prologue, last = ["bias"] * layer.has_bias, "", []
     is_summed = gpus > 1 and layer.role in SUMMED  # by an all-reduce, before the residual
