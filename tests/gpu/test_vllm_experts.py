@@ -52,12 +52,19 @@ def test_the_logits_are_right_on_our_kernels_also_after_a_reload(
     exact = plain.in_float32(saved(model := tmp_path / "model", CONFIGS.get(name)))
     gemms = listed(model)
     assert sum(each.is_expert_layer for each in gemms) == 1
-    db = stored(tmp_path / "a.db", gemms, gpu, jobs, first_m=1)
-    with Engine(model, None, tmp_path, **plain.OPTIONS) as engine:
-        error = (torch.tensor(engine.run(plain.logprobs)) - exact).norm()
-        assert runs_vllm_s_experts(engine)
-    assert 0 < error < (0.25 if name == "fp8-block" else 0.05) * (exact - exact.mean()).norm()
-    with Engine(model, db, tmp_path, **plain.OPTIONS, enable_sleep_mode=True) as engine:
+    with (  # an engine takes a minute to start, so both start at once
+        Engine(model, None, tmp_path / "stock", **plain.OPTIONS) as stock,
+        Engine(
+            model,
+            db := stored(tmp_path / "a.db", gemms, gpu, jobs, first_m=1),
+            tmp_path,
+            **plain.OPTIONS,
+            enable_sleep_mode=True,
+        ) as engine,
+    ):
+        error = (torch.tensor(stock.run(plain.logprobs)) - exact).norm()
+        assert runs_vllm_s_experts(stock)
+        assert 0 < error < (0.25 if name == "fp8-block" else 0.05) * (exact - exact.mean()).norm()
         assert (torch.tensor(engine.run(plain.logprobs)) - exact).norm() <= 2 * error
         assert plain.our_launches(engine, db) and not runs_vllm_s_experts(engine)
         engine.run(reload if saved is saved_gpt_oss else plain.sleep_and_reload)
