@@ -21,8 +21,12 @@ torch = pytest.importorskip("torch")
 calls = pytest.importorskip("tests.support.expert_calls")
 compiling = pytest.importorskip("tests.integrations.torch.compiling")
 
-# Each way to sort, with tokens at which it is a choice.
-SORTS = pytest.mark.parametrize(("sort_kernels", "tokens"), [(0, 2), (1, 2), (2, 1026)])
+RULES = pytest.mark.parametrize("rule", ["wgmma", "mma"])
+# Each family's ways to sort, with tokens at which they are a choice.
+SORTS = pytest.mark.parametrize(
+    ("rule", "sort_kernels", "tokens"),
+    [("wgmma", 0, 2), ("wgmma", 1, 2), ("wgmma", 2, 1026), ("mma", 1, 2), ("mma", 2, 1026)],
+)
 # It lets its successor start at once, and copies only much later.
 _LATE_COPY = """
 extern "C" __global__ void copy_late(int* to, const int* from, int count) {
@@ -44,12 +48,31 @@ def afresh():
 
 @pytest.fixture
 def serving(tmp_path, gpu, jobs):
-    def load(gemm, **decisions):
-        rule = "wgmma" if gpu.has("wgmma") else "mma"
+    def load(gemm, rule, **decisions):
+        if rule == "wgmma" and not gpu.has("wgmma"):
+            pytest.skip("needs Hopper")
         assert not store_seeds(tmp_path / "a.db", rule, {gemm: decisions}, gpu, jobs)
         return tuner.load(tmp_path / "a.db", allow_predicted=True)
 
     return load
+
+
+@pytest.fixture
+def assert_waits(hopper, gpu):
+    """Checks that a call sees the new values of a tensor that the kernel before it writes."""
+    arguments = Scalar("a", Call.a, 64), Scalar("b", Call.b, 64), Scalar("m", Call.m)
+    step = Launch("copy_late", (1, 1, 1), (256, 1, 1), arguments)
+    writer = LoadedKernel(Kernel(compile_cuda(_LATE_COPY, gpu.arch).cubin, Plan((step,))), 0)
+
+    def assert_waits(gemm, run, late, new):
+        variables = dense_values(gemm, gpu.multiprocessors, {A: late.data_ptr(), B: new.data_ptr()})
+        before, stream = run(), torch.cuda.current_stream()  # a first launch is too slow to overtake anything
+        assert writer.launch(variables | {"m": late.nbytes // 4}, stream.cuda_stream) is None
+        behind = run()
+        stream.synchronize()
+        assert torch.equal(behind, run()) and not torch.equal(behind, before)
+
+    return assert_waits
 
 
 def captured(run):
@@ -86,6 +109,27 @@ def test_a_models_logits_are_right_eager_and_compiled(tmp_path, gpu, jobs, name)
     assert ours == [(replace(gemm, m=6), 2)] and replace(gemm, m=400) in applied.misses()
 
 
+def test_a_checkpoint_of_gpt_oss_runs_on_its_packed_weights_eager_and_compiled(tmp_path, gpu, jobs):
+    """The longer text borrows the record. transformers' own reading of the checkpoint is the reference."""
+    transformers = pytest.importorskip("transformers")
+    from tests.support import expert_checkpoints, expert_models
+
+    expert_checkpoints.saved_gpt_oss(tmp_path, {"quant_method": "mxfp4"})
+    plain, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=config).cuda()
+        for config in (transformers.Mxfp4Config(dequantize=True), tuner.torch.packed_mxfp4())
+    )
+    gemm = calls.workload(expert_checkpoints.GPT_OSS_LAYER, "mxfp4", tokens=64)
+    applied = tuner.torch.apply(model, stored(tmp_path / "a.db", [gemm], gpu, jobs))
+    short, long = (torch.randint(250, (2, n), device="cuda") for n in (12, 100))
+    for tokens in short, long:
+        expert_models.assert_right_logits(expert_models.logits(model, tokens), plain, tokens)
+    model.model.layers[0].mlp.compile(fullgraph=True)
+    expert_models.assert_right_logits(expert_models.logits(model, short), plain, short)
+    found = {(each.m, each.count, reason) for each, reason in applied.calls() if each.experts}
+    assert found == {(24, 4, None), (200, 2, None)}
+
+
 def test_a_grouped_product_has_pytorchs_bits_eager_compiled_and_replayed(tmp_path, gpu, jobs):
     def run(self, a, offs):
         return torch._grouped_mm(a, self.stack.mT, offs)
@@ -115,11 +159,11 @@ def test_the_operator_can_be_captured_without_a_record(tmp_path, hopper, gpu, jo
     assert_rows(found, 6, 20)
 
 
-@pytest.mark.parametrize("sort_kernels", range(3))
-def test_routings_that_others_got_wrong(serving, hopper, sort_kernels):
+@SORTS
+def test_routings_that_others_got_wrong(serving, rule, sort_kernels, tokens):
     """The output holds NaN, and so does the memory that the workspace comes from."""
-    most = 1025 if sort_kernels else 2
-    kernels = serving(calls.workload(calls.PLANTED, tokens=most), sort_kernels=sort_kernels)
+    most = 1025 if sort_kernels else tokens
+    kernels = serving(calls.workload(calls.PLANTED, tokens=most), rule, sort_kernels=sort_kernels)
     for name, fault in FAULTS.items():
         if len(fault.ids) > most:
             continue
@@ -134,8 +178,9 @@ def test_routings_that_others_got_wrong(serving, hopper, sort_kernels):
 
 
 @pytest.mark.parametrize(("ends", "rows"), [((0, 3, 3, 5), (16, 16, 16, 32, 32)), ((0, 0, 0, 0), ())])
-def test_rows_past_the_last_group_are_neither_used_nor_written(serving, ends, rows):
-    kernels = serving(tuner.Gemm(6, 16, 8, "bfloat16", b_layout="nk", experts=4))
+@RULES
+def test_rows_past_the_last_group_are_neither_used_nor_written(serving, rule, ends, rows):
+    kernels = serving(tuner.Gemm(6, 16, 8, "bfloat16", b_layout="nk", experts=4), rule)
     a, out = torch.ones(6, 8, device="cuda").bfloat16(), torch.full((6, 16), -1, device="cuda").bfloat16()
     a[len(rows) :] = torch.nan
     b = a.new_ones(4, 16, 8) * torch.arange(1, 5, device="cuda").view(4, 1, 1)
@@ -144,8 +189,8 @@ def test_rows_past_the_last_group_are_neither_used_nor_written(serving, ends, ro
 
 
 @SORTS
-def test_a_graph_replays_any_routing(serving, hopper, sort_kernels, tokens):
-    kernels = serving(calls.workload(calls.PLANTED, tokens=tokens), sort_kernels=sort_kernels)
+def test_a_graph_replays_any_routing(serving, rule, sort_kernels, tokens):
+    kernels = serving(calls.workload(calls.PLANTED, tokens=tokens), rule, sort_kernels=sort_kernels)
     *_, ids = arguments = planted(tokens)
     graph, found = captured(lambda: kernels.experts(*arguments, activation="relu"))
     graph.replay()
@@ -159,17 +204,10 @@ def test_a_graph_replays_any_routing(serving, hopper, sort_kernels, tokens):
 
 @SORTS
 def test_nothing_but_weights_is_read_before_the_kernel_before_ends(
-    serving, hopper, gpu, sort_kernels, tokens
+    serving, assert_waits, rule, sort_kernels, tokens
 ):
     gemm = calls.workload(calls.PLANTED._replace(has_bias=True), tokens=tokens, constant_b=True)
-    kernels = serving(gemm, sort_kernels=sort_kernels, dependent_launch=1)
-    step = Launch(
-        "copy_late",
-        (1, 1, 1),
-        (256, 1, 1),
-        (Scalar("a", Call.a, 64), Scalar("b", Call.b, 64), Scalar("m", Call.m)),
-    )
-    writer = LoadedKernel(Kernel(compile_cuda(_LATE_COPY, gpu.arch).cubin, Plan((step,))), 0)
+    kernels = serving(gemm, rule, sort_kernels=sort_kernels, dependent_launch=1)
     x, w1, w2, *others = planted(tokens)
     others += [x.new_zeros(4, 64) for _ in range(2)]
     torch.cuda.synchronize()
@@ -178,24 +216,28 @@ def test_nothing_but_weights_is_read_before_the_kernel_before_ends(
         return kernels.experts(x, w1, w2, *others, activation="relu", constant_b=True)
 
     for late in x, *others:
-        new = late + 1 if late.is_floating_point() else late - 1
-        variables = dense_values(gemm, gpu.multiprocessors, {A: late.data_ptr(), B: new.data_ptr()})
-        before, stream = run(), torch.cuda.current_stream()  # a first launch is too slow to overtake anything
-        assert writer.launch(variables | {"m": late.nbytes // 4}, stream.cuda_stream) is None
-        behind = run()
-        stream.synchronize()
-        assert torch.equal(behind, run()) and not torch.equal(behind, before)
+        assert_waits(gemm, run, late, late + 1 if late.is_floating_point() else late - 1)
+
+
+@RULES
+def test_the_ends_of_groups_are_not_read_before_the_kernel_before_ends(serving, assert_waits, rule):
+    gemm = tuner.Gemm(40, 64, 64, "bfloat16", b_layout="nk", experts=4, constant_b=True)
+    kernels, (a, _, b, *_) = serving(gemm, rule, dependent_launch=1), planted(40)
+    offs, new = (a.new_tensor(ends, dtype=torch.int32) for ends in ([0, 3, 3, 40], [17, 17, 39, 40]))
+    torch.cuda.synchronize()
+    assert_waits(gemm, lambda: kernels.grouped_mm(a, b.mT, offs, constant_b=True), offs, new)
 
 
 @pytest.mark.parametrize(
     ("experts", "top_k", "width", "tokens"), [(8, 8, 64, 37_450), (75, 2, 2048, 3)], ids=["pairs", "weights"]
 )
-def test_elements_past_int32(serving, experts, top_k, width, tokens):
+@RULES
+def test_elements_past_int32(serving, rule, experts, top_k, width, tokens):
     """Only the last experts are used, and the others hold NaN."""
     if torch.cuda.mem_get_info()[0] < 16 * 2**30:
         pytest.skip("needs 16 GiB")
     layer = calls.PLAIN._replace(experts=experts, top_k=top_k, hidden=7168, width=width)
-    kernels, first = serving(calls.workload(layer, tokens=tokens)), experts - top_k
+    kernels, first = serving(calls.workload(layer, tokens=tokens), rule), experts - top_k
     x = torch.randn(tokens, layer.hidden, dtype=torch.bfloat16, device="cuda")
     w1, w2 = (x.new_full((experts, *sizes), torch.nan) for sizes in ((2 * width, 7168), (7168, width)))
     for each in w1, w2:

@@ -7,9 +7,11 @@ import torch
 import transformers
 
 from tests.support.checkpoints import quantised
+from tuner.runtime.expert_layers import ExpertLayer
 
 SIZES = {"hidden_size": 256, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
 SIZES |= {"num_hidden_layers": 2, "vocab_size": 250, "num_experts_per_tok": 6}
+GPT_OSS_LAYER = ExpertLayer(8, 6, 256, 160, "bfloat16", "clamped_swiglu", True, True)
 
 
 def saved_qwen3_moe(folder, config=None):

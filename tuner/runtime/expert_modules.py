@@ -8,10 +8,12 @@ from tuner.runtime.expert_layers import ExpertLayer
 from tuner.workload.steps import GATES
 
 _FLOAT8_CLASS = "transformers.integrations.finegrained_fp8.FP8Experts"
+_PACKED_CLASS = "tuner.integrations.torch.packed_experts.PackedExperts"
+_TRITON_CLASS = "transformers.integrations.mxfp4.Mxfp4GptOssExperts"
 _FLOAT8_GATE = "transformers.integrations.finegrained_fp8._apply_gate"
 _PLAIN_GATE = "transformers.integrations.moe._default_apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss._apply_gate"
-_CLAMPED = 1.702, 7.0  # the slope and the limit of `clamped_swiglu`
+CLAMPED = 1.702, 7.0  # the slope and the limit of `clamped_swiglu`
 _ACTIVATIONS = {
     "torch.nn.functional.silu": "silu",
     "torch.nn.modules.activation.SiLU": "silu",
@@ -25,13 +27,22 @@ _ACTIVATIONS = {
 
 
 def is_experts(kind: Any) -> bool:
-    """Whether a class's forward is one that transformers lets any implementation of experts stand for."""
+    """Whether a class's forward has the meaning that transformers gives to all implementations of experts."""
     source = getattr(kind.forward, "__globals__", {}).get("__name__")
-    return source == "transformers.integrations.moe" or is_float8_experts(kind)
+    return source == "transformers.integrations.moe" or is_float8_experts(kind) or is_packed_experts(kind)
 
 
 def is_float8_experts(kind: Any) -> bool:
     return _name(kind) == _FLOAT8_CLASS
+
+
+def is_packed_experts(kind: Any) -> bool:
+    return _name(kind) == _PACKED_CLASS
+
+
+def is_triton_experts(kind: Any) -> bool:
+    """Whether it holds MXFP4 in the order of Triton's kernels, which depends on the GPU and their version."""
+    return _name(kind) == _TRITON_CLASS
 
 
 def stack_names(module: Any) -> tuple[str, str]:
@@ -41,15 +52,17 @@ def stack_names(module: Any) -> tuple[str, str]:
 
 def activation_of(module: Any) -> tuple[str, bool] | None:
     """The activation, and whether its gate is interleaved. None if it is unknown, or no step computes it."""
+    if is_packed_experts(type(module)):
+        return "clamped_swiglu", True
     function = getattr(module, "act_fn", None)
     own = _ACTIVATIONS.get(_name(function if isinstance(function, FunctionType) else type(function)))
     if not module.has_gate:
         return (own, False) if own else None
     gate = "" if "_apply_gate" in module.__dict__ else _name(type(module)._apply_gate)
     if gate == _GPT_OSS_GATE:
-        return ("clamped_swiglu", True) if (module.alpha, module.limit) == _CLAMPED else None
+        return ("clamped_swiglu", True) if (module.alpha, module.limit) == CLAMPED else None
     if gate == _FLOAT8_GATE:
-        if (module.swiglu_alpha, module.swiglu_limit) == _CLAMPED:
+        if (module.swiglu_alpha, module.swiglu_limit) == CLAMPED:
             return "clamped_swiglu", False
         is_plain = module.swiglu_alpha is None and module.limit is None
     else:
@@ -65,8 +78,9 @@ def layer_of(module: Any, top_k: int, dtype: str) -> ExpertLayer | None:
         return None
     is_kn = getattr(module, "is_transposed", False)
     experts, n, hidden = (first.mT if is_kn else first).shape
-    width = n // 2 if activation[0] in GATES else n
-    if second.shape != ((experts, width, hidden) if is_kn else (experts, hidden, width)):
+    per_element = 2 if is_packed_experts(type(module)) else 1
+    hidden, width = hidden * per_element, n // 2 if activation[0] in GATES else n
+    if second.shape != ((experts, width, hidden) if is_kn else (experts, hidden, width // per_element)):
         return None
     fixed = operator.index  # unlike `int`, it makes a constant of a symbolic size
     sizes = fixed(experts), fixed(top_k), fixed(hidden), fixed(width)

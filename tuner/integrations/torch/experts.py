@@ -11,13 +11,22 @@ from tuner.integrations.torch.float8 import HALVES
 from tuner.integrations.torch.plain import are_of, is_ordinary
 from tuner.integrations.torch.workloads import Promises, key_for_cpp
 from tuner.runtime.expert_layers import ExpertLayer
-from tuner.runtime.expert_modules import activation_of, is_float8_experts, layer_of, stack_names
+from tuner.runtime.expert_modules import (
+    activation_of,
+    is_float8_experts,
+    is_packed_experts,
+    is_triton_experts,
+    layer_of,
+    stack_names,
+)
 from tuner.runtime.schemes import scheme_of
 from tuner.workload import Gemm, untunable
 from tuner.workload.scaling import BLOCK
 
 NEEDS_GRADIENT = "an expert layer is ours only without gradients, as under torch.no_grad()"
-_BLOCK_FP8 = scheme_of({"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]})
+FOR_TRITON = "its MXFP4 is ordered for Triton; load it with quantization_config=tuner.torch.packed_mxfp4()"
+MXFP4 = scheme_of({"quant_method": "mxfp4"})
+_SCHEMES = {"fp8": scheme_of({"quant_method": "fp8", "weight_block_size": [BLOCK, BLOCK]}), "mxfp4": MXFP4}
 _ARGUMENTS = "hidden_states", "top_k_index", "top_k_weights"
 
 
@@ -48,6 +57,13 @@ def stacks_of(module: nn.Module) -> list[Tensor]:
     return [getattr(module, name) for name in stack_names(module)]
 
 
+def held_by_triton(module: nn.Module) -> dict[str, Tensor]:
+    """The weights of transformers' own MXFP4 experts, once they are loaded and so no longer parameters."""
+    names = ("gate_up_proj", "down_proj") if is_triton_experts(type(module)) else ()
+    stored = {name: getattr(getattr(vars(module).get(name), "storage", None), "data", None) for name in names}
+    return {name: each for name, each in stored.items() if isinstance(each, Tensor)}
+
+
 def obstacle(module: Any) -> str | None:
     """Why no workload of ours is what the module computes, if none is."""
     kind = type(module).__name__
@@ -64,7 +80,7 @@ def obstacle(module: Any) -> str | None:
 def workloads(module: nn.Module, top_k: int, constant_b: bool) -> list[Gemm]:
     """A module's workload for each type of activations that its weights take."""
     layers = (layer_of(module, top_k, name) for dtype, name in HALVES.items() if _products(module, dtype))
-    return [_workload(each, _has_scales(module), constant_b) for each in layers if each]
+    return [_workload(each, _format(module), constant_b) for each in layers if each]
 
 
 def call_of(
@@ -88,7 +104,7 @@ def call_of(
     if not all(each.device == x.device and are_of(types, each, each, None) for each in (*given, *stored)):
         return None
     constant_b = promises.constant_b and all(isinstance(each, nn.Parameter) for each in stored)
-    key = _key(*layer, _has_scales(module), constant_b)
+    key = _key(*layer, _format(module), constant_b)
     first, second = ([b if layer.b_layout == "kn" else b.mT, *others] for b, *others in products)
     return Call(key, x, ids, factors, first, second) if key else None
 
@@ -100,14 +116,19 @@ def _are_routed_tokens(x: Tensor, ids: Tensor, factors: Tensor) -> bool:
     return ids.shape == factors.shape and ids.shape[0] == x.shape[0]
 
 
-def _has_scales(module: Any) -> bool:
-    return is_float8_experts(type(module)) and module.down_proj.dtype == torch.float8_e4m3fn
+def _format(module: Any) -> str:
+    """The key of its scheme, if it is quantised."""
+    if is_float8_experts(type(module)) and module.down_proj.dtype == torch.float8_e4m3fn:
+        return "fp8"
+    return "mxfp4" if is_packed_experts(type(module)) else ""
 
 
 def _products(module: Any, dtype: torch.dtype) -> list[list[Tensor]]:
     """Each product's tensors as they are stored, or nothing unless their types suit these activations."""
     types = {"": dtype}
-    if _has_scales(module):
+    if _format(module) == "mxfp4":
+        types = {"": torch.uint8, "_scales": dtype}
+    elif _format(module):
         if tuple(module.block_size or ()) != (BLOCK, BLOCK) or module.activation_scheme != "dynamic":
             return []
         types = {"": torch.float8_e4m3fn, "_scale_inv": torch.float32}
@@ -117,8 +138,8 @@ def _products(module: Any, dtype: torch.dtype) -> list[list[Tensor]]:
     return products if all([each.dtype for each in own] == list(types.values()) for own in products) else []
 
 
-def _workload(layer: ExpertLayer, has_scales: bool, constant_b: bool) -> Gemm:
-    return layer.workload(_BLOCK_FP8 if has_scales else None, constant_b)
+def _workload(layer: ExpertLayer, scheme: str, constant_b: bool) -> Gemm:
+    return layer.workload(_SCHEMES.get(scheme), constant_b)
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ from tuner.integrations.torch.plain import PLAIN_TYPES, TRACED_TYPES, are_of, is
 from tuner.integrations.torch.router import ROUTERS, Choice, Recorder, Tally
 from tuner.integrations.torch.unfused import unfused
 from tuner.integrations.torch.workloads import Promises, named_workload
-from tuner.runtime.expert_modules import is_experts, is_float8_experts
+from tuner.runtime.expert_modules import is_experts, is_float8_experts, is_packed_experts
 from tuner.workload import Gemm
 
 _METHODS = ("forward", "__reduce_ex__", "_replicate_for_data_parallel")
@@ -115,6 +115,10 @@ class Forward:
             return marks.run(self, *args, **kwargs)
         result = None
         if not is_traced:
+            is_recorded = self.recorder or ROUTERS.recorder.get()
+            if is_packed_experts(type(layer)) and self.has_records and not is_recorded:
+                # Its own forward is slow, so an M that is not tuned borrows a record.
+                return op.call(op.matmul, *call.operands(is_traced), [], call.key, self.db)
             stands_in = call.x.is_meta or is_float8_experts(type(layer))
             result = self._run_workload(call.key, *call.operands(is_traced), stands_in=stands_in)
         elif self.has_records:

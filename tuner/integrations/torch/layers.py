@@ -15,7 +15,7 @@ from tuner.integrations.torch.forward import has_foreign_forward, is_conv1d
 from tuner.integrations.torch.hooks import moves_weights
 from tuner.integrations.torch.plain import is_plain
 from tuner.integrations.torch.workloads import Promises
-from tuner.runtime.expert_modules import is_experts
+from tuner.runtime.expert_modules import is_experts, is_packed_experts, is_triton_experts
 from tuner.workload import Gemm
 
 ASKED = "`skip` names it"
@@ -88,6 +88,7 @@ def matrices_of(module: nn.Module) -> dict[str, Tensor]:
     """A module's own matrices by name. Quantised layers keep theirs in buffers, as others do masks."""
     tensors: dict[str, Tensor] = dict(module.named_parameters(recurse=False))
     tensors |= {name: each for name, each in module.named_buffers(recurse=False) if "weight" in name}
+    tensors |= experts.held_by_triton(module)
     return {
         name: each for name, each in tensors.items() if _is_matrix(each) and not _OTHER_TENSOR.search(name)
     }
@@ -104,7 +105,8 @@ def weights_of(module: nn.Module) -> list[Tensor]:
 def is_among(module: nn.Module, gemms: Iterable[Gemm]) -> bool:
     """Whether these workloads multiply all of a layer's weights, as far as their sizes tell."""
     products = (link for gemm in gemms for link in (gemm.links if gemm.is_expert_layer else [gemm]))
-    sizes = {(n, gemm.k) for gemm in products for n in gemm.part_sizes}
+    per_element = 2 if is_packed_experts(type(module)) else 1
+    sizes = {(n, gemm.k // per_element) for gemm in products for n in gemm.part_sizes}
     if not is_linear(module):  # its matrices may be stored either way
         sizes |= {(k, n) for n, k in sizes}
     weights = weights_of(module)
@@ -148,6 +150,8 @@ def _experts_obstacle(layer: nn.Module, batch_invariant: bool) -> str | None:
 def _obstacle(layer: nn.Module, batch_invariant: bool) -> str | None:
     if is_experts(type(layer)):
         return _experts_obstacle(layer, batch_invariant)
+    if is_triton_experts(type(layer)):
+        return experts.FOR_TRITON
     if not is_linear(layer):
         held = abridged(list(matrices_of(layer)), ", ")
         return f"{type(layer).__name__} holds {held} outside nn.Linear"
