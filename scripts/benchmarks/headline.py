@@ -136,7 +136,9 @@ def lines(harness, routing, comparisons, unlisted_share):
     terms = gain.terms(comparisons)
     by_m = dict(sorted(gain.grouped(terms, lambda term: term.m).items()))
     for m, own in by_m.items():
-        if any(term.row.gemm.m != m and term.row.status == "measured" for term in own):
+        if any(
+            term.row.gemm.m != gain.m_in_pass(term.row, m) and term.row.status == "measured" for term in own
+        ):
             raise InputError(f"not every layer has a row at M = {m}; give --m single sizes, such as 1,16,512")
         if sum(term.row.gemm.count for term in own) > MOST_CALLS:
             raise InputError(f"M = {m} has more than {MOST_CALLS:,} calls; divide the list's counts")
@@ -144,7 +146,9 @@ def lines(harness, routing, comparisons, unlisted_share):
     with ExitStack() as owner:
         benchmark = Benchmark(harness, UNUSED, owner)
         for m, own in by_m.items():
-            rows = [replace(term.row, gemm=replace(term.row.gemm, m=m)) for term in own]
+            rows = [
+                replace(each.row, gemm=replace(each.row.gemm, m=gain.m_in_pass(each.row, m))) for each in own
+            ]
             times_us = timed_pass(harness, benchmark, routing, rows)
             yield {"m": m, **compared(*times_us, gain.total(own, unlisted_share).saved_share, unlisted_share)}
             weight = own[0].calls / own[0].row.gemm.count

@@ -127,6 +127,11 @@ def terms(comparisons: Sequence[Comparison]) -> list[Term]:
     return listed + [term for layer, rows in swept.items() for term in _at_every_m(layer, rows, weights)]
 
 
+def m_in_pass(row: Comparison, tokens: int) -> int:
+    """A pass in prefill is taken for one prompt, of which a head sees only the last token."""
+    return 1 if tokens > LAST_DECODE_M and _is_head(row) else tokens
+
+
 def _is_head(row: Comparison) -> bool:
     return PER_SEQUENCE in row.entries[Role.TUNER].remarks
 
@@ -144,7 +149,7 @@ def _at_every_m(layer: int, rows: Sequence[Comparison], weights: dict[int, float
     known = {row.gemm.m: (row, call_of(row)) for row in rows}
     sizes = sorted(known)
     for m, weight in weights.items():
-        own = 1 if m > LAST_DECODE_M and _is_head(rows[0]) else m
+        own = m_in_pass(rows[0], m)
         after = bisect.bisect_left(sizes, own)
         near = [own] if own in known else sizes[max(after - 1, 0) : after + 1]
         row, call = known[near[0]]
