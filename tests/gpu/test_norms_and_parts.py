@@ -1,10 +1,12 @@
 """RMSNorm ahead of the product, and B in separate parts: through every check, and as users call them."""
 
+from dataclasses import replace
+
 import pytest
 
 import tuner
 from tests.gpu.test_kernels import failures
-from tests.support.kinds import NORMS_AND_PARTS, QUANTISERS, mma_schedules, wgmma_schedules
+from tests.support.kinds import FOLDED_NORMS, NORMS_AND_PARTS, QUANTISERS, mma_schedules, wgmma_schedules
 from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm
 
@@ -17,13 +19,24 @@ def test_both_families(jobs, gpu, gemm):
     assert failures(jobs, {gemm: schedules}) == []
 
 
-def test_a_call_with_lists_and_odd_strides(tmp_path):
+@pytest.mark.parametrize("m", [1, 2, 16, 2200])
+def test_a_folded_norm(jobs, gpu, m):
+    if not gpu.has("wgmma"):
+        pytest.skip("needs Hopper")
+    assert failures(jobs, {replace(gemm, m=m): [schedule] for gemm, schedule in FOLDED_NORMS}) == []
+
+
+@pytest.mark.parametrize("fix", [{}, {"fold_norm": 1}], ids=["any", "folded"])
+def test_a_call_with_lists_and_odd_strides(tmp_path, gpu, fix):
     torch = pytest.importorskip("torch")
+    if fix and not gpu.has("wgmma"):
+        pytest.skip("needs Hopper")
     sizes, prologue = (256, 64, 128), "rms_norm+col_scale(float16)"
     with_bias = Gemm(16, 448, 512, b_layout="nk", b_parts=sizes, epilogue="bias")
     with_norm = Gemm(16, 448, 512, b_layout="nk", b_parts=sizes, a_prologue=prologue)
     with_sum = Gemm(16, 256, 512, b_layout="nk", a_prologue=f"residual+{prologue}")
-    tuner.tune([with_bias, with_norm, with_sum], db=tmp_path / "db", trials=4)
+    tuner.tune([with_bias], db=tmp_path / "db", trials=4)
+    tuner.tune([with_norm, with_sum], db=tmp_path / "db", trials=4, fix=fix)
     kernels = tuner.load(tmp_path / "db")
     torch.manual_seed(0)
 

@@ -9,6 +9,7 @@ from unittest import mock
 from tests.pins.store import Finding, Verdict, differing, digest
 from tests.support.kinds import (
     CHAINS,
+    FOLDED_NORMS,
     KINDS,
     NORMS_AND_PARTS,
     QUANTISERS,
@@ -133,6 +134,7 @@ def _wgmma_cases():
     yield from (KernelCase("constant-b", constant, each) for each in wgmma_early_loads())
     for number, gemm in enumerate(NORMS_AND_PARTS[:3]):
         yield KernelCase(f"norm-or-parts-{number}", gemm, wgmma(16, 64, 64, 3, swap=1))
+    yield from (KernelCase(f"folded-norm-{number}", *case) for number, case in enumerate(FOLDED_NORMS))
     for number, gemm in enumerate(QUANTISERS[:2]):
         yield KernelCase(f"quantiser-{number}", gemm, wgmma(16, 64, 128, 3, swap=1))
     for turn, (label, gemm) in enumerate(SYMMETRIC.items()):

@@ -63,6 +63,25 @@ NORMS_AND_PARTS = [
     Gemm(5, 72, 2**14 + 8, "bfloat16", a_prologue=f"residual+bias(float32)+{NORM}"),
     Gemm(16, 256, 1024, "bfloat16", b_dtype="int4", group_size=128, a_prologue=NORM, constant_b=True),
 ]
+_FOLD = {"fold_norm": 1, "dependent_launch": 1}
+FOLDED_NORMS = [
+    (
+        Gemm(11, 384, 1280, "bfloat16", b_parts="192+96+96", a_prologue=NORM, constant_b=True, **NK),
+        wgmma(16, 32, 128, 4, early_steps=8, stagger=3, store=Store.PAIRS, low_latency=1, **_FOLD),
+    ),
+    (
+        Gemm(1, 160, 512, "bfloat16", a_prologue=f"residual+{NORM}", epilogue="swiglu", **NK),
+        wgmma(16, 32, 64, 3, cluster_k=2, low_latency=1, **_FOLD),
+    ),
+    (
+        Gemm(41, 520, 384, a_prologue="sigmoid(x)+rms_norm+bias(float32)+row_scale", epilogue="residual"),
+        wgmma(8, 128, 64, 3, swap=1, consumers=2, cluster_m=2, **_FOLD),
+    ),
+    (
+        Gemm(19, 128, 1024, "bfloat16", b_dtype="int4", group_size=128, a_prologue=NORM, constant_b=True),
+        wgmma(16, 64, 128, 3, swap=1, cluster_k=2, split_k=2, early_steps=2, **_FOLD),
+    ),
+]
 QUANTISERS = [
     Gemm(16, 2112, 1536, "bfloat16", a_prologue=NORM, constant_b=True, **QUANTISED | BLOCKS),
     Gemm(77, 576, 640, epilogue="swiglu", **QUANTISED | BLOCKS),

@@ -239,7 +239,7 @@ class Space:
 
 def _division(shape: Footprint) -> tuple[object, ...]:
     clusters = shape.cluster_m, shape.cluster_n, shape.cluster_k
-    own = shape.tile_m, shape.tile_n, clusters, shape.split_k, shape.stream_k
+    own = shape.tile_m, shape.tile_n, clusters, shape.split_k, shape.stream_k, shape.folds_norm
     return own if shape.second is None else (*own, *_division(shape.second), shape.sort_kernels > 0)
 
 

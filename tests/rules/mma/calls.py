@@ -86,8 +86,11 @@ def placed_packed(values, dtype, **options):
     return placed
 
 
-def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=None):
-    """Gives the output. `in_place` names the matrix among the extras that it overwrites."""
+def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=None, dense=False):
+    """Gives the output. `in_place` names the matrix among the extras that it overwrites.
+
+    With `dense`, the formulas' tensors lie as A does.
+    """
     options = {"padding": padding, "misaligned": misaligned}
     a = Placed(data.a, gemm.dtype, transposed=gemm.a_layout == "km", **options)
     if gemm.is_quantised:
@@ -96,7 +99,7 @@ def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=
         b = Placed(data.b, gemm.b_dtype, transposed=gemm.b_layout == "nk", **options)
     c = Placed(np.zeros((gemm.batch, gemm.c.rows, gemm.out_n)), gemm.out_dtype, **options)
     poison(c.memory)
-    extras = {extra.name: _extra(gemm, extra, data, padding) for extra in gemm.extras}
+    extras = {extra.name: _extra(gemm, extra, data, padding, dense) for extra in gemm.extras}
     if in_place:
         c.view[...], extras[in_place] = data.extras[in_place], c
     values = {"m": gemm.m, "n": gemm.n, "k": gemm.k, "batch": gemm.batch}
@@ -121,7 +124,7 @@ def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=
     return output if gemm.batch > 1 else output[0]
 
 
-def _extra(gemm, extra, data, padding):
+def _extra(gemm, extra, data, padding, dense):
     """A formula's tensor is stored transposed, so that neither of its strides is 1. None has no memory."""
     if (values := data.extras[extra.name]) is None:
         return None
@@ -133,6 +136,8 @@ def _extra(gemm, extra, data, padding):
         return Placed(values, extra.dtype, 2 * padding)
     if extra.name.endswith((packing.SCALES, packing.ZEROS)):
         return Placed(values, extra.dtype, extra.padding)
+    if dense:
+        return Placed(values, extra.dtype, padding)
     return Placed(values, extra.dtype, 3, transposed=True, misaligned=True)
 
 

@@ -4,11 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.emulator.checks import check_schedule
+from tests.emulator.checks import check_schedule, check_source
 from tests.pins.kernels import spelled
-from tests.support.kinds import CHAINS, KINDS, NORMS_AND_PARTS, wgmma_schedules, workload
+from tests.support.kinds import CHAINS, FOLDED_NORMS, KINDS, NORMS_AND_PARTS, wgmma_schedules, workload
 from tests.support.schedules import wgmma, wgmma_early_loads, wgmma_for_any_rows, wgmma_variety
 from tests.support.symmetric import SYMMETRIC, mirrored_schedules
+from tuner.compiler.build import source_of
 from tuner.hardware import H100
 from tuner.workload import Gemm
 
@@ -47,6 +48,7 @@ CASES = [
     *in_turn(workload(kind, 72, 160, 400) for kind in KINDS),
     *in_turn((replace(gemm, m=140) for gemm in CHAINS), first=1),
     *in_turn([*NORMS_AND_PARTS[1:3], NORMS_AND_PARTS[-1]], first=6),
+    *FOLDED_NORMS,
     (SYMMETRIC["gram-tf32"], mirrored_schedules(SYMMETRIC["gram-tf32"])[0]),
 ]
 
@@ -54,6 +56,11 @@ CASES = [
 @pytest.mark.parametrize(("gemm", "schedule"), CASES, ids=[f"{gemm} {spelled(each)}" for gemm, each in CASES])
 def test_the_result_is_the_references(emulator, gemm, schedule):
     check_schedule(emulator, gemm, schedule)
+
+
+@pytest.mark.parametrize(("gemm", "schedule"), FOLDED_NORMS, ids=[str(gemm) for gemm, _ in FOLDED_NORMS])
+def test_a_folded_norm_also_reads_in_vectors(emulator, gemm, schedule):
+    check_source(emulator, gemm, source_of(gemm, schedule, H100), dense=True)
 
 
 def test_some_case_departs_from_each_decisions_default():

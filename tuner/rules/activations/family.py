@@ -15,6 +15,8 @@ from tuner.workload import Gemm
 if TYPE_CHECKING:
     from tvm.s_tir import Trace
 
+FOLD_NORM = "fold_norm"  # the decision by which a family's product normalises A itself
+
 
 class WithFirstKernel(Wrapped):
     """A family, and workloads with `rms_norm` or `quantise_a` besides."""
@@ -23,41 +25,44 @@ class WithFirstKernel(Wrapped):
         return self._family.refusals(_product_of(gemm), gpu)
 
     def knobs(self, gemm: Gemm, gpu: Gpu) -> Knobs:
-        return self._family.knobs(_product_of(gemm), gpu)
+        return self._family.knobs(_product_of(gemm, FOLD_NORM in self.decisions.table()), gpu)
 
     def seeds(self, gemm: Gemm, gpu: Gpu) -> Iterator[Schedule]:
-        return self._family.seeds(_product_of(gemm), gpu)
+        return self._family.seeds(_product_of(gemm, FOLD_NORM in self.decisions.table()), gpu)
 
     def violations(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:
-        return self._family.violations(_product_of(gemm), schedule, gpu)
+        return self._family.violations(_product_under(gemm, schedule), schedule, gpu)
 
     def footprint(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Footprint:
-        return self._family.footprint(_product_of(gemm), schedule, gpu)
+        return self._family.footprint(_product_under(gemm, schedule), schedule, gpu)
 
     def plan(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Plan:
-        plan = self._family.plan(_product_of(gemm), schedule, gpu)
-        return _after_first_kernel(gemm, plan) if _has_first_kernel(gemm) else plan
+        plan = self._family.plan(product := _product_under(gemm, schedule), schedule, gpu)
+        return plan if product == gemm else _after_first_kernel(gemm, plan)
 
     def program(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Program:
-        product = self._family.program(_product_of(gemm), schedule, gpu)
-        if not _has_first_kernel(gemm):
-            return product
+        program = self._family.program(product := _product_under(gemm, schedule), schedule, gpu)
+        if product == gemm:
+            return program
         from tuner.rules.activations.kernel import first_program
 
-        plan = _after_first_kernel(gemm, product.plan)
-        return replace(product, plan=plan, before=first_program(gemm, gpu, plan.steps[0]))
+        plan = _after_first_kernel(gemm, program.plan)
+        return replace(program, plan=plan, before=first_program(gemm, gpu, plan.steps[0]))
 
     def trace(self, gemm: Gemm, schedule: Schedule, gpu: Gpu) -> "Trace":
         """Returns the trace of the product, which holds every decision."""
-        return self._family.trace(_product_of(gemm), schedule, gpu)
+        return self._family.trace(_product_under(gemm, schedule), schedule, gpu)
 
 
-def _has_first_kernel(gemm: Gemm) -> bool:
-    return gemm.quantise_a or gemm.is_normalised
+def _product_under(gemm: Gemm, schedule: Schedule) -> Gemm:
+    return _product_of(gemm, gemm.is_normalised and (FOLD_NORM, 1) in schedule.decisions)
 
 
-def _product_of(gemm: Gemm) -> Gemm:
-    return _without_prologue(gemm) if gemm.is_normalised and not gemm.quantise_a else gemm.after_quantiser
+def _product_of(gemm: Gemm, folds: bool = False) -> Gemm:
+    """What a first kernel leaves to the family. A folded norm sums in an order that depends on the tile."""
+    if gemm.quantise_a or not gemm.is_normalised:
+        return gemm.after_quantiser
+    return gemm if folds and not gemm.batch_invariant else _without_prologue(gemm)
 
 
 @functools.lru_cache(maxsize=256)

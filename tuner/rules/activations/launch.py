@@ -2,11 +2,11 @@
 
 from tuner.plan import Call, Expr, IntExpr, Launch, Scalar, ceil_div
 from tuner.rules.composition import padded
+from tuner.rules.wgmma.demands import RUN
 from tuner.rules.wgmma.launch import formula_arguments
 from tuner.rules.wgmma.layout import WARP_THREADS
 from tuner.workload import Gemm, byte_width, scaling
 
-RUN = 8  # neighbouring elements, which are one vector
 VECTOR_BYTES = 16
 FLOAT_BYTES = 4
 _THREAD_RUNS = 2  # keeps enough bytes on their way where the rows are many

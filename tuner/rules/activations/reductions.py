@@ -1,7 +1,8 @@
 """Combines a float32 of each thread, in a fixed order. Every thread gets the result."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from tuner.intrinsics.emit import T, Value, assign, ptx, registers, u32, when
 from tuner.rules.activations.launch import FLOAT_BYTES
@@ -10,22 +11,34 @@ from tuner.rules.wgmma.layout import WARP_THREADS
 Combine = Callable[[Value, Value], Value]
 
 
-def over_lanes(value: Value, combine: Combine, lanes: int) -> Value:
-    """Among each so many adjacent lanes. `value` is a register, and is overwritten."""
+class Team(NamedTuple):
+    """The warps that share a row, from the block's first."""
+
+    thread: Value
+    warps: int
+    meet: Callable[[], None]  # synchronises them
+
+
+def over_lanes(values: Sequence[Value], combine: Combine, lanes: int) -> Sequence[Value]:
+    """Each value by itself, among each so many adjacent lanes. They are registers, and are overwritten."""
     while lanes := lanes // 2:
-        assign(value, combine(value, T.tvm_warp_shuffle_xor(u32(0xFFFFFFFF), value, lanes, 32, 32)))
-    return value
+        for value in values:
+            assign(value, combine(value, T.tvm_warp_shuffle_xor(u32(0xFFFFFFFF), value, lanes, 32, 32)))
+    return values
 
 
-def over_block(value: Value, combine: Combine, thread: Value, warps: int, shared: Value) -> Value:
-    """`shared` is the address of a word for each warp, which nothing else uses."""
-    over_lanes(value, combine, WARP_THREADS)
-    if warps == 1:
-        return value
-    with when(thread % WARP_THREADS < 1):
-        ptx("st.shared.b32", shared + u32(thread // WARP_THREADS * FLOAT_BYTES), value)
-    T.evaluate(T.cuda.cta_sync())
-    totals = registers("totals", warps, "float32")
-    for warp, each in enumerate(totals):
-        ptx("ld.shared.b32", each, shared + u32(FLOAT_BYTES * warp))
-    return functools.reduce(combine, totals)
+def over_team(values: Sequence[Value], combine: Combine, team: Team, shared: Value) -> Sequence[Value]:
+    """`shared` is the address of a word for each value and warp, which nothing else uses."""
+    over_lanes(values, combine, WARP_THREADS)
+    if team.warps == 1:
+        return values
+    starts = [shared + u32(index * team.warps * FLOAT_BYTES) for index in range(len(values))]
+    with when(team.thread % WARP_THREADS < 1):
+        for start, value in zip(starts, values, strict=True):
+            ptx("st.shared.b32", start + u32(team.thread // WARP_THREADS * FLOAT_BYTES), value)
+    team.meet()
+    parts = [registers("totals", team.warps, "float32") for _ in values]
+    for start, totals in zip(starts, parts, strict=True):
+        for warp, each in enumerate(totals):
+            ptx("ld.shared.b32", each, start + u32(FLOAT_BYTES * warp))
+    return [functools.reduce(combine, totals) for totals in parts]

@@ -90,6 +90,8 @@ class Decisions(RuleDecisions):
     prefetch_b: int = knob(0, SWITCH, space.prefetches)
     # Only the tiles on and below the diagonal are summed, and those below are stored twice.
     mirror: int = knob(0, SWITCH, lambda gemm, _: range(1 + gemm.symmetric))
+    # The consumers normalise their own rows of A, in place of a first kernel.
+    fold_norm: int = knob(0, SWITCH, space.norm_folds)
 
     @property
     def slices(self) -> int:

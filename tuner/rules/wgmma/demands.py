@@ -6,6 +6,7 @@ from typing import NamedTuple
 from tuner.workload import Gemm
 
 MATRIX_CHUNK_WORDS = 16  # of a matrix that the epilogue reads, fetched at once and one chunk ahead
+RUN = 8  # neighbouring elements of a row that is normalised or quantised, which are one vector
 
 
 class Demands(NamedTuple):
@@ -26,9 +27,10 @@ class Demands(NamedTuple):
 def demands_of(gemm: Gemm) -> Demands:
     tensors = [leaf.tensor for leaf in gemm.formula().leaves if leaf.tensor is not None]
     kinds = [tensor.kind for tensor in tensors]
+    changes_a = gemm.a_prologue and not gemm.is_normalised
     return Demands(
         halves=1 + gemm.is_gated,
-        in_registers="a" if gemm.a_prologue else "b" if gemm.b_prologue or gemm.is_quantised else "",
+        in_registers="a" if changes_a else "b" if gemm.b_prologue or gemm.is_quantised else "",
         vectors=(kinds.count("row"), kinds.count("column")),
         matrices=kinds.count("matrix"),
         epilogue_registers=kinds.count("scalar") + 3 * MATRIX_CHUNK_WORDS * kinds.count("matrix"),

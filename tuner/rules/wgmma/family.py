@@ -44,6 +44,7 @@ class WgmmaFamily(Family):
             "fused": d.fused,
             "swapped": d.swap,
             "mirrored": d.mirror,
+            "folded norm": d.fold_norm,
             "ping-pong" if d.ping_pong else f"{d.consumers} consumers": d.consumers > 1,
             f"cluster {d.cluster_m}x{d.cluster_n}": d.sharers > 1,
             f"cluster split {d.cluster_k}": d.cluster_k > 1,

@@ -15,8 +15,9 @@ from tuner.rules.wgmma.block import Block, PipelineState
 from tuner.rules.wgmma.fusion import Fusion, gate_and_up
 from tuner.rules.wgmma.launch import PRODUCT_NAME, REPACK_NAME, SUM_NAME
 from tuner.rules.wgmma.layout import TURN_BARRIER, Layout
-from tuner.rules.wgmma.mainloop import accumulators_of, multiply
+from tuner.rules.wgmma.mainloop import accumulators_of, empty_arrivals, multiply
 from tuner.rules.wgmma.mirror import Mirror
+from tuner.rules.wgmma.normaliser import Normaliser
 from tuner.rules.wgmma.parameters import Parameters
 from tuner.rules.wgmma.repack import emit_repack
 from tuner.rules.wgmma.stores import FromRegisters, Part, Writer, store_of
@@ -82,7 +83,7 @@ def _set_up(block: Block) -> None:
             hopper.mbarrier_init(block.full_barrier(stage), loader.full_arrivals(layout))
     with _one_thread_of(block, warp=2):
         for stage in range(d.stages):
-            hopper.mbarrier_init(block.empty_barrier(stage), 4 * layout.sharing_consumers * d.sharers)
+            hopper.mbarrier_init(block.empty_barrier(stage), empty_arrivals(layout))
     if d.cluster_k > 1:
         with _one_thread_of(block, warp=3):
             hopper.mbarrier_init(block.sums_barrier, 1)
@@ -114,9 +115,12 @@ def _consume(block: Block) -> None:
     turns = _PingPong(block, pipeline, consumer) if d.ping_pong else _Cooperative(consumer)
     first_column = block.rank * layout.store_columns if d.cluster_k > 1 else 0
     own = Part(turns.share * layout.consumer_rows, first_column, d.swap)
+    normaliser = Normaliser(block) if d.fold_norm else None
     with layout.scheduler.work(block, turns.first_tile, turns.tile_step) as work:
         if d.prefetch_b:
             loader.prefetch_first_step(block, work)
+        if normaliser:
+            normaliser.hold(work)
         fusion = None if d.split_k > 1 else Fusion(block, work.corner.moved(*own))
         if mirror:
             mirror.start(work, own)

@@ -239,6 +239,8 @@ def _guards(layout: Layout, workspace: Workspace) -> Iterator[Guard]:
         yield Guard(pitch.at_most(MAX_GATHERED_PITCH), f"a's rows at most {MAX_GATHERED_PITCH} bytes apart")
     if gemm.is_gated or _mapped_extras(layout):
         yield Guard(Call.n.equals(gemm.n) * Call.k.equals(gemm.k), f"N to be {gemm.n} and K to be {gemm.k}")
+    if d.fold_norm:
+        yield Guard(Call.k.equals(gemm.k), f"K = {gemm.k}")
     if d.mirror:
         yield Guard(Call.m.equals(Call.n), "M to be N")
     yield Guard(scheduler.tiles.at_most(MAX_TILES), f"at most {MAX_TILES} tiles")

@@ -9,7 +9,7 @@ from tuner.plan import Call, Expr, ceil_div
 from tuner.rules import groups
 from tuner.rules.layer_products import gathers, unsorted_slots
 from tuner.rules.wgmma.decisions import Decisions, Load, Store
-from tuner.rules.wgmma.demands import MATRIX_CHUNK_WORDS, demands_of
+from tuner.rules.wgmma.demands import MATRIX_CHUNK_WORDS, RUN, demands_of
 from tuner.rules.wgmma.operand import OperandTile, instruction_of, operand_tile, stored_inputs
 from tuner.rules.wgmma.scale_table import ScaleTable, scale_table
 from tuner.rules.wgmma.scheduler import (
@@ -50,11 +50,14 @@ MOST_OVERLAPPED_COLUMNS = 64
 UNUSED_SPARE_REGISTERS = 16  # in the loop with block scales, as ptxas compiles it
 FRAGMENT_KS = (32, 64)  # of an operand in registers, prepared while the part before is multiplied
 FRAGMENT_SPARE_REGISTERS = 16
+NORMALISED_ELEMENTS, MOST_ROWS_AT_ONCE = 64, 8  # that a lone consumer's thread normalises together
 MOST_INBOX_BYTES = 32768  # of partial sums that are sent from registers. Bulk copies carry more
 
 
 class Layout:
-    """Shared memory holds the stages, staging buffers, any inbox, block scales and groups, and barriers."""
+    """Shared memory holds the stages, any normalised rows, staging buffers, any inbox, block scales and
+    groups, and barriers.
+    """
 
     def __init__(self, gemm: Gemm, decisions: Decisions) -> None:
         self.gemm, self.demands = gemm, demands_of(gemm)
@@ -64,13 +67,16 @@ class Layout:
         a, b = stored_inputs(gemm)
         self.a = operand_tile("a", a, d.tile_m, d.tile_k, d.cluster_n, d.load_a)
         self.b = operand_tile("b", b, d.tile_n, d.tile_k, d.cluster_m, d.load_b)
-        self.operands = self.a, self.b
-        self.left, self.right = (self.b, self.a) if d.swap else self.operands
+        self.operands = (self.b,) if d.fold_norm else (self.a, self.b)  # that the producer loads
+        self.left, self.right = (self.b, self.a) if d.swap else (self.a, self.b)
         self.copies = Load.COPIES in (d.load_a, d.load_b)
         self.cluster = d.cluster_blocks
         # Two tensor maps take an interleaved gate's rows apart. Its columns are sorted in the sums.
         self.has_alternate_rows = gemm.interleaved_gate and not self.demands.sorts_columns
         self._lay_out_stage()
+        self.held_bytes = 0
+        if d.fold_norm:
+            self._lay_out_held_rows()
 
         self.sharing_consumers = 1 if d.ping_pong else d.consumers
         self.consumer_rows = max(d.rows, wgmma.ROWS) // self.sharing_consumers
@@ -79,13 +85,13 @@ class Layout:
         self.short_sums = 1 + self._overlaps_promotion
         is_long = d.tile_k >= 2 * FRAGMENT_KS[1] and self.row_blocks * self.halves == 1
         self.fragment_k = FRAGMENT_KS[is_long]
-        self._lay_out_registers()
         self.consumer_warps = 4 * d.consumers
+        self._lay_out_registers()
         producer_warps = 4 if self.moves_registers or self.copies else 1 + gemm.block_scales
         self.threads = (self.consumer_warps + producer_warps) * WARP_THREADS
 
         self._lay_out_stores()
-        self.staging_offset, self.output_name = d.stages * self.stage_bytes, "c"
+        self.staging_offset, self.output_name = d.stages * self.stage_bytes + self.held_bytes, "c"
         self.mirrored: Layout | None = self._mirrored() if d.mirror and d.split_k == 1 else None
         last = self.mirrored or self
         self.inbox_offset = last.staging_offset + last.staging_bytes
@@ -110,9 +116,10 @@ class Layout:
         return bool(self.decisions.mirror) and self.decisions.sharers == 1 and not self.copies
 
     def _lay_out_stage(self) -> None:
-        """A, then B for each half, then each half's scales and zero points."""
+        """A unless it is held, then B for each half, then each half's scales and zero points."""
         d, group = self.decisions, self.gemm.group_size
-        self.offsets = {"a": 0, "b": self.a.bytes, "scales": self.a.bytes + self.halves * self.b.bytes}
+        a_bytes = 0 if d.fold_norm else self.a.bytes
+        self.offsets = {"a": 0, "b": a_bytes, "scales": a_bytes + self.halves * self.b.bytes}
         self.scale_rows = ceil_div(d.tile_k, group) if group else 1
         self.scale_bytes = self.scale_rows * d.tile_n * self.a.element_bytes
         self.scales_bytes = self.halves * len(self.gemm.scale_names) * self.scale_bytes
@@ -123,6 +130,26 @@ class Layout:
         self.tables_bytes = (
             self.scale_table.bytes * (d.tile_k // scaling.BLOCK) if self.gemm.block_scales else 0
         )
+
+    def _lay_out_held_rows(self) -> None:
+        """The block's slice of K follows the stages, and then each warp's sums of squares."""
+        d = self.decisions
+        self.offsets["a"], self.held_k = d.stages * self.stage_bytes, self.gemm.k // d.slices
+        rows_bytes = self.held_k // d.tile_k * self.a.bytes
+        self.totals_offset = self.offsets["a"] + rows_bytes
+        overread = (wgmma.ROWS - d.rows) * self.a.width  # the sums of squares fit in less
+        self.held_bytes = rows_bytes + max(overread, tma.SHARED_ALIGNMENT_BYTES)
+
+    @property
+    def rows_at_once(self) -> int:
+        """Of those that the consumers normalise together."""
+        fitting = max(NORMALISED_ELEMENTS // (self._row_elements * self.decisions.consumers), 1)
+        return min(2 ** (fitting.bit_length() - 1), MOST_ROWS_AT_ONCE)
+
+    @property
+    def _row_elements(self) -> int:
+        """A thread's part of a row that is normalised."""
+        return RUN * ceil_div(self.gemm.k, RUN * self.consumer_warps * WARP_THREADS)
 
     def halves_of(self, tile: OperandTile) -> int:
         return self.halves if tile.name == "b" else 1
@@ -184,7 +211,8 @@ class Layout:
         storing = STORE_REGISTERS.get((d.store, d.swap), 0) + demands.epilogue_registers
         lasting = self.halves * results + held + vectors // 2 + STREAM_REGISTERS * d.stream_k
         lasting += d.mirror * (MIRROR_REGISTERS + vectors // 2)
-        return lasting + max(multiplying, storing)
+        normalising = (self.rows_at_once + 1) * self._row_elements if d.fold_norm else 0
+        return max(lasting + max(multiplying, storing), normalising)
 
     @property
     def width(self) -> Expr:
@@ -230,7 +258,7 @@ class Layout:
         self.buffer_bytes = self.team_warps * wgmma.WARP_ROWS * (self.pieces[0] * size + padding)
         # The instruction reads 64 rows even where fewer are fetched, and they must exist.
         row_bytes = self.a.width if self.a.k_contiguous else d.tile_k * self.a.element_bytes
-        overread = max(wgmma.ROWS - d.rows, 0) * row_bytes - self.b.bytes
+        overread = 0 if d.fold_norm else max(wgmma.ROWS - d.rows, 0) * row_bytes - self.b.bytes
         teams = self.storing_warps // self.team_warps
         self.staging_bytes = max(teams * self.store_buffers * self.buffer_bytes, overread)
         sent = self.halves * d.rows * self.store_columns * (d.cluster_k - 1)
@@ -275,5 +303,5 @@ class Layout:
 
     def most_stages(self, shared_limit: int) -> int:
         free = shared_limit - (self.tables_offset - self.staging_offset) - BARRIER_PAIR_BYTES
-        free -= self.groups_bytes
+        free -= self.groups_bytes + self.held_bytes
         return free // (self.stage_bytes + self.tables_bytes + BARRIER_PAIR_BYTES)

@@ -13,7 +13,7 @@ from tuner.rules.wgmma.demands import demands_of, keeps_to_a_part, may_stagger
 from tuner.rules.wgmma.launch import MAX_GRID_BATCH, MAX_SIZE, MAX_SPLIT_ELEMENTS, MAX_STREAM_STEPS
 from tuner.rules.wgmma.layout import MOST_PROMOTED_COLUMNS, REGISTERS_UNMOVED, Layout
 from tuner.rules.wgmma.operand import instruction_of, possible_loads
-from tuner.rules.wgmma.space import FULL_ROWS, TILE_ROWS
+from tuner.rules.wgmma.space import FULL_ROWS, MOST_FOLDED_ROWS, TILE_ROWS
 from tuner.workload import Gemm, byte_width
 
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
@@ -121,6 +121,8 @@ def _misfits(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield from _of_groups(d, gemm)
     if d.mirror:
         yield from _of_a_mirror(d, gemm)
+    if d.fold_norm:
+        yield from _of_a_folded_norm(d, gemm)
     if not keeps_to_a_part(gemm, d.tile_n):
         yield "tile_n must divide each part of B but the last"
     if group and d.tile_k % group and group % d.tile_k:
@@ -159,6 +161,15 @@ def _of_a_mirror(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield "mirror takes no deferred store or early loads"
 
 
+def _of_a_folded_norm(d: Decisions, gemm: Gemm) -> Iterator[str]:
+    if not gemm.is_normalised:
+        yield "fold_norm needs rms_norm, without quantise_a or batch invariance"
+    if d.tile_m > MOST_FOLDED_ROWS or gemm.k % (d.tile_k * d.slices):
+        yield f"a folded norm needs a tile_m up to {MOST_FOLDED_ROWS}, and whole steps in each slice of K"
+    if d.ping_pong or d.stream_k or (d.load_a, d.load_b) != (Load.TMA, Load.TMA):
+        yield "a folded norm takes no ping-pong or stream-K, and loads by TMA"
+
+
 def _of_a_fused_chain(d: Decisions, gemm: Gemm) -> Iterator[str]:
     if d.swap or d.cluster_n > 1 or d.tile_n < gemm.width or d.tile_n % 16 or d.tile_m < wgmma.ROWS:
         yield "a fused chain needs unswapped tiles that cover the middle, in steps of 64 rows and 16 columns"
@@ -187,7 +198,7 @@ def _beyond_the_gpu(layout: Layout, gpu: Gpu) -> Iterator[str]:
 
 
 def _beyond_the_loaders(layout: Layout, gemm: Gemm) -> Iterator[str]:
-    for tile, loads in zip(layout.operands, possible_loads(gemm), strict=True):
+    for tile, loads in zip((layout.a, layout.b), possible_loads(gemm), strict=True):
         name = tile.name.upper()
         if tile.load not in loads:
             yield f"{name}, as it is stored, loads only by {' or '.join(load.name for load in loads)}"
@@ -195,8 +206,8 @@ def _beyond_the_loaders(layout: Layout, gemm: Gemm) -> Iterator[str]:
             yield f"a TMA box has at most {tma.MAX_BOX} rows"
         if tile.width < LEAST_SWIZZLE_BYTES:
             yield f"{name}'s tile must span a multiple of {LEAST_SWIZZLE_BYTES} bytes"
-    counts = zip(layout.operands, (1, layout.halves), strict=True)
-    copies = sum(count * tile.bytes // tile.alignment for tile, count in counts if tile.load == Load.COPIES)
+    copied = (tile for tile in layout.operands if tile.load == Load.COPIES)
+    copies = sum(layout.halves_of(tile) * tile.bytes // tile.alignment for tile in copied)
     if copies > MAX_COPIES * wgmma.WARPGROUP_THREADS:
         yield f"needs more than {MAX_COPIES} copies a thread for one stage"
     if layout.decisions.early_steps and not (gemm.constant_b or is_settled(gemm)):

@@ -32,13 +32,13 @@ def produce(block: Block) -> None:
     layout = block.layout
     # A fresh barrier has completed parity 1, so every stage starts empty.
     pipeline = PipelineState(block, phase=1)
-    a, b = ((Copier if tile.load == Load.COPIES else _Boxes)(block, tile) for tile in layout.operands)
+    *of_a, b = ((Copier if tile.load == Load.COPIES else _Boxes)(block, tile) for tile in layout.operands)
     early = register("early", block.values.early_steps) if layout.decisions.early_steps else None
     with layout.scheduler.work(block) as work:
         fetched_in = layout.scheduler.staggered(work)
         spared = T.Select(work.left < work.top, 0, layout.b.bytes) if layout.shares_diagonal else None
         # Gathered rows wait for their indices, so they follow B.
-        leading, trailing = ([], [Gatherer(block, work)]) if gathers(layout.gemm) else ([a], [])
+        leading, trailing = ([], [Gatherer(block, work)]) if gathers(layout.gemm) else (of_a, [])
         scales = block_scales.Source(block, work) if layout.copies and layout.gemm.block_scales else None
         if early is not None:
             assert isinstance(b, _Boxes)

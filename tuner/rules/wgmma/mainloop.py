@@ -10,7 +10,7 @@ from tuner.intrinsics.emit import T, Value, assign, loop, ptx, register, registe
 from tuner.rules.wgmma import block_scales
 from tuner.rules.wgmma.block import PipelineState
 from tuner.rules.wgmma.fragments import FRAGMENT_K, Fragment, fragments_of
-from tuner.rules.wgmma.layout import Layout
+from tuner.rules.wgmma.layout import WARP_THREADS, Layout
 from tuner.rules.wgmma.operand import OperandTile
 from tuner.rules.wgmma.rounding import widened
 from tuner.rules.wgmma.work import Work
@@ -24,6 +24,12 @@ def accumulators_of(layout: Layout) -> list[list[Value]]:
     if layout.instruction.sums_halves:
         count, dtype = count // 2, "uint32"
     return [registers("accumulators", count, dtype) for _ in range(layout.halves * layout.row_blocks)]
+
+
+def empty_arrivals(layout: Layout) -> int:
+    """Each consumer warp of the cluster arrives once. Under block scales, this block's do in each lane."""
+    of_a_warp = layout.decisions.sharers + (WARP_THREADS - 1) * layout.gemm.block_scales
+    return 4 * layout.sharing_consumers * of_a_warp
 
 
 def multiply(
@@ -47,6 +53,7 @@ def multiply(
         pipeline.wait(pipeline.full)
         if layout.copies:
             hopper.fence_async_proxy()
+        products.locate(step)
         products.step(step)
         pipeline.advance()
         meanwhile(step)
@@ -88,6 +95,13 @@ class _FromShared:
             offset = T.Select(work.left < work.top, offset, layout.offsets[left.name])
         self._right = _Descriptors(right, self.block.shared + u32(offset))
         self._previous = register("previous", 0, "uint32")
+        self._fetched_in = layout.scheduler.staggered(work) if layout.decisions.fold_norm else None
+        self._offsets = dict.fromkeys("ab", pipeline.stage * layout.stage_bytes)
+
+    def locate(self, step: Value) -> None:
+        """Finds a step's part of the held rows, if A is not in the stage."""
+        if self._fetched_in:
+            self._offsets["a"] = self._fetched_in(step) * self.layout.a.bytes
 
     def step(self, step: Value) -> None:
         with self.group():
@@ -135,13 +149,11 @@ class _FromShared:
         fragment: Fragment | None = None,
     ) -> None:
         """The product that belongs to accumulators number `index`, from `column` on."""
-        layout, stage = self.layout, self.pipeline.stage * self.layout.stage_bytes
-        half, row_block = divmod(index, layout.row_blocks)
-        left = fragment or self._left.at(stage, half, row_block * wgmma.ROWS, k)
+        layout, (half, row_block) = self.layout, divmod(index, self.layout.row_blocks)
+        left = fragment or self._left.at(self._offsets[layout.left.name], half, row_block * wgmma.ROWS, k)
+        right = self._right.at(self._offsets[layout.right.name], half, column, k)
         transposed = not layout.left.k_contiguous, not layout.right.k_contiguous
-        hopper.wgmma(
-            layout.instruction, sums, left, self._right.at(stage, half, column, k), accumulate, transposed
-        )
+        hopper.wgmma(layout.instruction, sums, left, right, accumulate, transposed)
 
     def release_previous(self, there_is_one: Value) -> None:
         with when(there_is_one):
@@ -238,6 +250,14 @@ class _Promoted(_FromShared):
         for total, term, factor in itertools.zip_longest(totals, part.sums, factors):
             assign(total, total + term if factor is None else _fma(term, factor, total))
         hopper.pin(layout.instruction, totals)
+
+    def release(self, barrier: Value) -> None:
+        """Each lane has read block scales, and the sanitizer takes no lane's word for another's reads."""
+        if self.layout.gemm.block_scales:
+            block = self.block
+            hopper.mbarrier_arrive_by_lanes(barrier, block.lane, block.rank, self.layout.decisions.sharers)
+        else:
+            super().release(barrier)
 
     def finish(self) -> list[list[Value]]:
         return self.accumulators

@@ -31,8 +31,10 @@ def footprint(gemm: Gemm, layout: Layout, gpu: Gpu) -> Footprint:
         # This work comes between a consumer's products, and only other products in flight hide it.
         own = _own_cycles(layout)
         cycles = max(cycles, own / 2, (cycles + own) / (layout.sharing_consumers * layout.short_sums))
-    a, b = stored_inputs(gemm)
-    issued = _issued_bytes(layout.a, a.row_bytes) + layout.halves * _issued_bytes(layout.b, b.row_bytes)
+    stored = dict(zip("ab", stored_inputs(gemm), strict=True))
+    issued = sum(
+        layout.halves_of(tile) * _issued_bytes(tile, stored[tile.name].row_bytes) for tile in layout.operands
+    )
     return Footprint(
         tile_m=d.tile_m,
         tile_n=d.tile_n,
@@ -56,6 +58,7 @@ def footprint(gemm: Gemm, layout: Layout, gpu: Gpu) -> Footprint:
         overlaps_epilogue=bool(d.ping_pong or (d.defer_store and not gemm.epilogue)),
         dependent_launch=bool(d.dependent_launch),
         mirrors=bool(d.mirror),
+        folds_norm=bool(d.fold_norm),
     )
 
 

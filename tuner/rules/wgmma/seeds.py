@@ -19,6 +19,7 @@ from tuner.rules.wgmma.operand import instruction_of
 from tuner.rules.wgmma.space import (
     FULL_ROWS,
     LEAST_SLICE_STEPS,
+    MOST_FOLDED_ROWS,
     STAGES,
     TILE_ROWS,
     streams_from_memory,
@@ -60,7 +61,9 @@ class _Seeds:
         ):
             loaded = division.but(tile_k=tile_k, load_a=load_a, load_b=load_b)
             if may_multicast(self._gemm, loaded):
-                yield from map(self._completed, self._staffed(loaded))
+                folds = choices["fold_norm"] if loaded.tile_m <= MOST_FOLDED_ROWS else (0,)
+                for staffed, fold in itertools.product(self._staffed(loaded), folds):
+                    yield self._completed(staffed.but(fold_norm=fold))
 
     def fused(self) -> Iterator[Decisions]:
         """Yields a fused chain's seeds. Their tiles cover the middle, so few choices are left."""

@@ -20,6 +20,7 @@ WORKSPACE_SPLITS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64)
 CROWDED_PITCH_BYTES = 8192
 LEAST_N_TO_AN_M = 8  # for a stagger, under which blocks no longer ask for a part of A at the same time
 LOW_LATENCY_US = 50  # a longer kernel gains under 1% from what shortens its start and its end
+MOST_FOLDED_ROWS = 16  # of a tile whose block normalises them itself
 LARGEST_TILE_AREA = 128 * 256
 LEAST_SLICE_STEPS = 2  # a shorter slice spends more on its partial sums than on its products
 
@@ -98,6 +99,10 @@ def prefetches(gemm: Gemm, gpu: Gpu) -> tuple[int, ...]:
     """Offers the prefetch where B comes from memory. A constant one has early loads, which do more."""
     is_useful = streams_from_memory(gemm, gpu) and not (gemm.constant_b or gemm.b_parts or gemm.experts)
     return latencies(gemm, gpu) if is_useful else (0,)
+
+
+def norm_folds(gemm: Gemm, gpu: Gpu) -> tuple[int, ...]:
+    return latencies(gemm, gpu) if gemm.is_normalised and gemm.m <= MOST_FOLDED_ROWS else (0,)
 
 
 def streams_from_memory(gemm: Gemm, gpu: Gpu) -> bool:
