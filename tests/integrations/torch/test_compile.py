@@ -24,13 +24,14 @@ from tests.integrations.torch.compiling import (
 )
 from tests.integrations.torch.stand_in import store
 from tuner import Gemm
-from tuner.integrations.torch.compile import compiled_products, compiled_workloads
+from tuner.integrations.torch.compile import choosing, compiled_products, compiled_workloads
 from tuner.integrations.torch.router import BORROWED, NO_RECORD, Router
 from tuner.integrations.torch.workloads import Promises
 
 PLAIN = Gemm(8, 64, 64, "bfloat16", b_layout="nk")
 RELU = replace(PLAIN, epilogue="relu")
 RESIDUAL = replace(PLAIN, epilogue="relu+residual")
+QK, QKV = replace(PLAIN, n=192, b_parts="128+64"), replace(PLAIN, n=256, b_parts="128+64+64")
 
 
 @pytest.fixture(autouse=True)
@@ -99,6 +100,37 @@ def test_the_forms_that_store_one_sum_a_layer_are_the_ones_missed(routed):
     model, applied = routed(Decoder().bfloat16(), decoder_workloads(1, stores_sum=True))
     torch.compile(model, backend=Graphs())(rows(2, 4, 128))
     assert set(applied.misses()) == set(decoder_workloads(8))
+
+
+def projections():
+    """It returns V as it is, as for a new cache."""
+    layers = {"q": linear(128), "k": linear(), "v": linear()}
+    return Net(lambda self, x: (self.q(x).cumsum(1), self.k(x).cumsum(1), self.v(x)), **layers).bfloat16()
+
+
+def test_projections_that_need_no_copy_stay_merged_while_all_three_are_not_tuned(routed):
+    plain, x, graphs = projections(), rows(8, 64), Graphs()
+    model, applied = routed(plain, [QK, PLAIN])
+    assert_accurate(torch.compile(model, backend=graphs)(x), plain, x)
+    assert graphs.workloads() == at_any_m(QK, PLAIN) and applied.misses() == [QKV]
+
+
+def test_a_projection_is_copied_only_at_the_sizes_where_that_costs_less_than_its_own_call(
+    routed, monkeypatch
+):
+    monkeypatch.setattr(
+        choosing, "_LAUNCH_BYTES", 4 * 128
+    )  # each row's copy moves 128 bytes more than it saves
+    plain, graphs = projections(), Graphs()
+    model, applied = routed(plain, [QKV, replace(PLAIN, n=128), PLAIN])
+    compiled = torch.compile(model, backend=graphs, dynamic=True)
+    for m in (4, 5, 2, 8):
+        assert_accurate(compiled(x := rows(m, 64)), plain, x)
+    assert [[gemm.n for gemm in graphs.workloads(each)] for each in range(len(graphs))] == [
+        [256],
+        [128, 64, 64],
+    ]
+    assert applied.misses() == [replace(QK, m=5)]
 
 
 def test_inference_mode_fuses_too(routed):

@@ -128,6 +128,26 @@ def test_what_compiled_graphs_leave_to_pytorch_is_counted(tmp_path):
     assert "1 of 2 compiled products" in str(again)
 
 
+@torch.no_grad()
+def test_a_less_fused_form_is_named_until_the_most_fused_one_is_tuned(tmp_path):
+    def after_a_call():
+        applied = tuner.torch.apply(model, db)
+        compiled(draw(16, 16))
+        return applied
+
+    model, db = mlp(), store(tmp_path / "a.db", workloads(16))
+    compiled, fused = torch.compile(model, backend=Graphs()), replace(workloads(16)[0], epilogue="bias+relu")
+    for applied in (after_a_call(), after_a_call()):  # the second reuses the graph
+        _, line, *_, command = printed(applied)
+        assert (
+            line == "Less fused kernels stand in for 1 product at M = 16, whose most fused form is not tuned."
+        )
+        assert "tune-gemm next.csv" in command and applied.misses() == [fused]
+    store(db, [fused])
+    applied = after_a_call()
+    assert "fused" not in "".join(printed(applied)) and not applied.misses()
+
+
 def test_a_large_model_with_many_reasons_takes_a_dozen_lines(db):
     odd = [type(f"Odd{index}", (nn.Linear,), {"forward": lambda *_: 0})(16, 8) for index in range(40)]
     model = filled(nn.ModuleList([*(mlp() for _ in range(100)), nn.Linear(16, 40), *odd]))

@@ -123,7 +123,16 @@ def test_swiglu_comes_from_one_weight_or_from_two(fused):
     assert [(gemm.epilogue, gemm.b_parts) for gemm in workloads] == list(cases.values())
 
 
-def test_projections_are_merged_unless_one_must_keep_its_strides(fused):
+@torch.library.custom_op("tests::flat_sum", mutates_args=[])
+def flat_sum(x: torch.Tensor) -> torch.Tensor:
+    """Like many kernels, it takes its argument to be dense."""
+    return x.as_strided([x.numel()], [1]).cumsum(0)
+
+
+flat_sum.register_fake(lambda x: x.new_empty(x.numel()))
+
+
+def test_projections_are_merged_and_one_that_must_keep_its_strides_is_copied(fused):
     def attention(self, x):
         return self.k(x).cumsum(1), self.q(x).cumsum(1), self.v(x).cumsum(1)
 
@@ -131,11 +140,12 @@ def test_projections_are_merged_unless_one_must_keep_its_strides(fused):
         attention,
         lambda self, x: (self.q(x).cumsum(1), self.k(x).cumsum(1), self.v(x).transpose(0, 1)),
         lambda self, x: (self.k(x).cumsum(1), self.v(x).as_strided((6, 8), (32, 1)).cumsum(1)),
+        lambda self, x: (self.q(x).cumsum(1), flat_sum(self.k(x))),
         lambda self, x: (y := self.k(x), F.linear(x, y.flatten(0, 1)).cumsum(1)),
     ]
     graphs = fused(*branches(cases, q=linear(128, bias=True), k=linear(bias=True), v=linear(bias=True)))
-    assert [gemm.b_parts for gemm in graphs.workloads()] == ["128+64+64", "128+64", "", "", "", "", ""]
-    assert set(graphs.others()) == {"cumsum"}
+    assert [gemm.b_parts for gemm in graphs.workloads()] == [*2 * ["128+64+64"], "64+64", "128+64", "", ""]
+    assert [name for name in graphs.others() if name != "cumsum"] == 3 * ["clone"]
 
 
 def test_a_norm_is_a_prologue_if_one_product_takes_all_of_its_result(fused):
@@ -151,6 +161,9 @@ def test_a_norm_is_a_prologue_if_one_product_takes_all_of_its_result(fused):
         lambda self, x: self.a((normed(x) * (1 + self.w.float())).type_as(x)): (
             "rms_norm+mul(x,add(column(a_t1,bfloat16),1.0))"
         ),
+        lambda self, x: self.a(self.norm(x[:, :1])[:, -1:]): NORM,
+        lambda self, x: self.a(self.norm(x[:, :1])[:, -1]): NORM,
+        lambda self, x: self.a(self.norm(x)[:, -1:]): "",
         lambda self, x: (y := self.norm(x), self.a(y)): "",
         lambda self, x: self.a(F.rms_norm(x, [3, 64])): "",
         lambda self, x: self.a(F.rms_norm(x.view(2, 3, 2, 32), [32]).flatten(2)): "",

@@ -1,14 +1,23 @@
 """`tune` and `recording`, with made-up times in place of a GPU."""
 
+import functools
 from contextlib import nullcontext
 from dataclasses import replace
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tuner
-from tests.integrations.torch.compiling import Decoder, Graphs, Net, assert_accurate, decoder_workloads
+from tests.integrations.torch.compiling import (
+    Decoder,
+    Graphs,
+    Net,
+    assert_accurate,
+    decoder_workloads,
+    quietly,
+)
 from tests.integrations.torch.models import draw, filled, mlp, workloads
 from tests.integrations.torch.stand_in import store
 from tests.support.expert_calls import workload
@@ -61,6 +70,35 @@ def test_both_modes_are_tuned_and_then_both_are_served(searched, tmp_path, launc
         assert_accurate(torch.compile(model, backend=Graphs())(x), plain, x)
         assert_accurate(model(x), plain, x)
     assert set(applied.calls()) == {(gemm, None) for gemm in [*fused, *eager]}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama"])
+@torch.no_grad()
+def test_a_decoder_s_tokens_alone_give_the_workloads_of_its_decode_steps(searched, tmp_path, name):
+    """Such a call returns each V in a new cache, and a decode step does not."""
+    sizes = {"vocab_size": 64, "hidden_size": 128, "intermediate_size": 192, "num_hidden_layers": 1}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 64}
+    config, tokens = transformers.AutoConfig.for_model(name, **sizes, **heads), torch.randint(3, 64, (2, 3))
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    with quietly():
+        tuner.torch.tune(model, tokens, tmp_path / "a.db", mode="compiled")
+    ((tuned, _),) = searched
+    head = tuner.Gemm(6, 64, 128, "bfloat16", b_layout="nk", a_prologue="rms_norm+col_scale(bfloat16)")
+    assert tuned == [*decoder_workloads(6), head]
+    eager, compiled = model.forward, torch.compile(model.forward)
+
+    @functools.wraps(eager)
+    def forward(input_ids, **others):
+        return (compiled if input_ids.shape[1] == 1 else eager)(input_ids, **others)
+
+    model.forward = forward
+    for cache in ("dynamic", "static"):
+        with quietly(), tuner.torch.recording(model) as asked:
+            model.generate(tokens, min_new_tokens=2, max_new_tokens=2, cache_implementation=cache)
+        assert {replace(gemm, m=2) for gemm in tuned} <= set(asked)
+        assert {replace(gemm, m=6) for gemm in asked if gemm.m == 2} - set(tuned) == {
+            replace(head, a_prologue="")
+        }
 
 
 def test_one_mode_tunes_only_its_own_workloads_and_a_batch_keeps_its_m(searched, tmp_path):

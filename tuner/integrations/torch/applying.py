@@ -1,5 +1,6 @@
 """Routes a model's linear layers through a database's kernels."""
 
+import itertools
 import os
 import weakref
 from collections import Counter
@@ -10,7 +11,7 @@ from torch import nn
 
 from tuner.database import DEFAULT_PATH
 from tuner.errors import InputError, MissingRecordError
-from tuner.integrations.torch.compile import compiled_products, mark, refresh
+from tuner.integrations.torch.compile import compiled_products, forgone_workloads, mark, refresh
 from tuner.integrations.torch.coverage import Coverage
 from tuner.integrations.torch.families import Families
 from tuner.integrations.torch.forward import Forward, set_forward
@@ -51,15 +52,19 @@ class Applied:
         self._db, self._router, self._families, self._lacks = db, router, families, lacks
         self._options = options
         self._before, self._compiled_before = router.counts(), compiled_products(db)
+        self._forgone_before = forgone_workloads(db)
 
     def calls(self) -> list[Calls]:
         """The calls made since, with their counts. A CUDA graph's replays do not count."""
         return _listed(self._router.counts() - self._before)
 
     def misses(self, path: str | os.PathLike[str] | None = None) -> list[Gemm]:
-        """The products that PyTorch ran for want of tuning. With `path`, they are written for `tune-gemm`."""
+        """The workloads that lack tuning, so that PyTorch or a less fused kernel ran in their place.
+
+        With `path`, they are written for `tune-gemm`.
+        """
         counts: Counter[Gemm] = Counter()
-        for gemm, reason in [*self.calls(), *self._in_graphs()]:
+        for gemm, reason in itertools.chain(self.calls(), *self._in_graphs()):
             if reason in UNTUNED:
                 counts[gemm] += gemm.count
         return shape_list(counts, path)
@@ -75,24 +80,31 @@ class Applied:
         if not layers and (self.replaced or self.skipped):
             return "tuner no longer routes the model."
         known = self._db, self._router.served, self._families, layers, self._lacks
-        return "\n".join(Coverage(*known, self.calls(), self._in_graphs(), self._options).lines())
+        return "\n".join(Coverage(*known, self.calls(), *self._in_graphs(), self._options).lines())
 
     def _living_layers(self) -> list[Layer]:
         modules = ((name, reference(), obstacle) for name, reference, obstacle in self._layers)
         return [Layer(name, module, obstacle) for name, module, obstacle in modules if module is not None]
 
-    def _in_graphs(self) -> list[Calls]:
-        """The products of the graphs compiled since, and those of earlier graphs if Dynamo reuses them.
+    def _in_graphs(self) -> tuple[list[Calls], list[Calls]]:
+        """The products and the forgone workloads of new graphs, and of earlier ones if Dynamo reuses them.
 
         It does if the products fit the model, and all that are ours at some M have been called since.
         """
-        products, modules = compiled_products(self._db), [each.module for each in self._living_layers()]
-        earlier = products & self._compiled_before
-        fitting = [each for each in earlier if any(is_among(module, [each.gemm]) for module in modules)]
+        products, forgone = compiled_products(self._db), forgone_workloads(self._db)
+        fitting = self._fitting(products & self._compiled_before)
         called = {gemm.any_m for gemm, _ in self.calls()}
         ours = [gemm for gemm, reason in fitting if reason is None]
-        is_reused = {gemm.m for gemm in ours} != {gemm.m for gemm in ours if gemm.any_m not in called}
-        return _listed(products - earlier + Counter({each: earlier[each] for each in fitting if is_reused}))
+        new_products, new_forgone = products - self._compiled_before, forgone - self._forgone_before
+        if {gemm.m for gemm in ours} != {gemm.m for gemm in ours if gemm.any_m not in called}:
+            new_products += fitting
+            new_forgone += self._fitting(forgone & self._forgone_before)
+        return _listed(new_products), _listed(new_forgone)
+
+    def _fitting(self, counts: Counter[Calls]) -> Counter[Calls]:
+        modules = [each.module for each in self._living_layers()]
+        fitting = (each for each in counts if any(is_among(module, [each.gemm]) for module in modules))
+        return Counter({each: counts[each] for each in fitting})
 
 
 def _listed(counts: Counter[Calls]) -> list[Calls]:

@@ -36,6 +36,7 @@ class Coverage(NamedTuple):
     lacks: Mapping[str, str | None]  # for each layer without an obstacle, why it has no record
     calls: Sequence[Calls]
     in_graphs: Sequence[Calls]
+    forgone: Sequence[Calls]  # untuned workloads, in whose place the graphs run less fused ones
     options: Mapping[str, object]  # the keywords of `apply` that `tune` takes too
 
     def lines(self) -> Iterator[str]:
@@ -78,6 +79,9 @@ class Coverage(NamedTuple):
         seen = self._seen_share(unseen)
         if graphs := self.in_graphs:
             yield f"Its kernels have {_tally(graphs, 'compiled product')}: {_shares(graphs, seen)}."
+        if self.forgone:
+            untuned = f"{_counted(self.forgone, 'product')} at M = {_sizes_of(self.forgone)}"
+            yield f"Less fused kernels stand in for {untuned}, whose most fused form is not tuned."
         if not graphs or any(reason for _, reason in self.calls):
             yield f"Its kernels ran {_tally(self.calls, 'call')}: {_shares(self.calls, seen)}."
         elif self.calls:
@@ -138,7 +142,7 @@ class Coverage(NamedTuple):
             yield self._share(layers), f"the weights, in {first}{others}: {reason}"
 
     def _remedy(self, unseen: Sequence[Layer]) -> Iterator[str]:
-        if any(reason in UNTUNED for _, reason in (*self.calls, *self.in_graphs)):
+        if any(reason in UNTUNED for _, reason in (*self.calls, *self.in_graphs, *self.forgone)):
             yield 'To tune what has no record, call applied.misses("next.csv"), run this, and apply again:'
             yield f"  tune-gemm next.csv --db {shlex.quote(self.db)}"
         elif any(not layer.obstacle for layer in unseen):
@@ -185,9 +189,12 @@ def _shares(products: Sequence[Calls], seen: float) -> str:
 def _left_products(products: Sequence[Calls], noun: str, seen: float) -> Iterator[tuple[float, str]]:
     for reason in dict.fromkeys(reason for _, reason in products if reason):
         left = [each for each in products if each.reason == reason]
-        sizes = _m_text(range(m, m + 1) for m in sorted({gemm.m for gemm, _ in left}))
         share = seen * _flops(left) / _flops(products)
-        yield share, f"the FLOPs, in {_counted(left, noun)} at M = {sizes}: {reason}"
+        yield share, f"the FLOPs, in {_counted(left, noun)} at M = {_sizes_of(left)}: {reason}"
+
+
+def _sizes_of(products: Iterable[Calls]) -> str:
+    return _m_text(range(m, m + 1) for m in sorted({gemm.m for gemm, _ in products}))
 
 
 def _m_text(ascending: Iterable[range]) -> str:

@@ -2,4 +2,4 @@
 
 from tuner.integrations.torch.compile.listing import compiled_workloads, listing
 from tuner.integrations.torch.compile.marking import mark, mark_holders
-from tuner.integrations.torch.compile.state import compiled_products, refresh
+from tuner.integrations.torch.compile.state import compiled_products, forgone_workloads, refresh

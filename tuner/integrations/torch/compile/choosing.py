@@ -8,13 +8,16 @@ from typing import Any
 from tuner.integrations.torch.compile.forms import Form, forms_of
 from tuner.integrations.torch.compile.nodes import value
 from tuner.integrations.torch.compile.products import Product
-from tuner.integrations.torch.compile.state import note, router_of
+from tuner.integrations.torch.compile.state import note, note_forgone, router_of
 from tuner.integrations.torch.compile.sums import Sums, without_sums
+from tuner.integrations.torch.router import UNTUNED
 from tuner.integrations.torch.unfused import is_one_kernel
+from tuner.workload import Gemm
 from tuner.workload.columns import MAX_SIZE
 
 Sizes = list[range]  # of M, in order
 _EVERY_M = range(1, MAX_SIZE + 1)
+_LAUNCH_BYTES = 4 << 20  # about what a GPU moves in the time that one more product takes to start
 
 
 class Chooser:
@@ -27,11 +30,13 @@ class Chooser:
     """
 
     def __init__(self, products: list[Product], sums: Sums, may_guard: bool, usual_m: Sequence[int]) -> None:
-        self._noted, self._usual = set[Product](), [range(m, m + 1) for m in sorted(usual_m)]
+        self._noted, self._missed = set[Product](), set[Product]()
+        self._usual = [range(m, m + 1) for m in sorted(usual_m)]
         self._sums, wins = sums, _fused_wins(products, sums)
         self._sizes = {key: _sizes_of_graph(*each, may_guard) for key, each in wins.items()}
 
     def __call__(self, forms: Sequence[Form]) -> Form | None:
+        forms = [form for form in forms if (_hint(form.products[0].m) or 1) in _worth_copying(form)] or forms
         wanted = without_sums(forms, self._sums)
         users = (user for form in forms for user in self._sums.get(form.ends[0], ()))
         chosen = next(filter(self._is_served, wanted if all(map(self._is_served, users)) else forms), None)
@@ -39,6 +44,8 @@ class Chooser:
             self._note(wanted[0], is_taken=False)
             return next(filter(_has_records, reversed(forms)), None)
         self._note(chosen or wanted[0], is_taken=chosen is not None)
+        if any(form is chosen for form in wanted[1:]):
+            self._note_forgone(wanted[0])
         return chosen
 
     def _is_served(self, form: Form) -> bool:
@@ -55,15 +62,39 @@ class Chooser:
         return self._usual or self._sizes.get(m.node.expr) or [_bounds(m)]
 
     def _note(self, form: Form, is_taken: bool) -> None:
-        """At the traced M, unless a form that is not taken wins there: then at the first where it fails."""
-        db, m = form.products[0].db, _hint(form.products[0].m)
-        if m and (router := router_of(db)) and (is_taken or self._noted.isdisjoint(form.products)):
+        if (is_taken or self._noted.isdisjoint(form.products)) and (verdict := self._verdict(form, is_taken)):
             self._noted.update(form.products)
-            if not is_taken and any(m in each for each in _served(form)):
-                lost = _where(lambda has: has == [True, False], [self._judged_at(form), _served(form)])
-                m = lost[0].start if lost else m
-            gemm = replace(form.gemm, m=m)
-            note(db, gemm, None if is_taken else router.objection(gemm, value(form.a).device))
+            self._missed.update(() if is_taken else form.products)
+            note(form.products[0].db, *verdict)
+
+    def _note_forgone(self, form: Form) -> None:
+        """Notes a form that gave way to a less fused one, if tuning could change that."""
+        if self._missed.isdisjoint(form.products) and (verdict := self._verdict(form, is_taken=False)):
+            self._missed.update(form.products)
+            if verdict[1] in UNTUNED:
+                note_forgone(form.products[0].db, *verdict)
+
+    def _verdict(self, form: Form, is_taken: bool) -> tuple[Gemm, str | None] | None:
+        """At the traced M, unless a form that is not taken wins there: then at the first where it fails."""
+        if not ((m := _hint(form.products[0].m)) and (router := router_of(form.products[0].db))):
+            return None
+        if not is_taken and any(m in each for each in _served(form)):
+            lost = _where(lambda has: has == [True, False], [self._judged_at(form), _served(form)])
+            m = lost[0].start if lost else m
+        gemm = replace(form.gemm, m=m)
+        return gemm, None if is_taken else router.objection(gemm, value(form.a).device)
+
+
+def _worth_copying(form: Form) -> range:
+    """The M at which a form's copies cost less than leaving those projections out of it.
+
+    Each would then be launched and read A again, and a norm's result would be written and read.
+    """
+    copied = [value(each) for each in form.copied]
+    passes = min(len(copied), len(form.ends) - 1) + 2 * form.gemm.is_normalised
+    saved = passes * form.gemm.k * value(form.a).itemsize
+    excess = sum(2 * int(each.shape[-1]) * each.itemsize for each in copied) - saved
+    return range(1, _LAUNCH_BYTES // (excess * form.gemm.batch) + 1) if excess > 0 else _EVERY_M
 
 
 def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, list[Sizes]]]:
@@ -72,7 +103,8 @@ def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, 
     wins: dict[Product, Sizes] = {}
     for index, product in enumerate(products):
         for form in forms_of(product, products[index + 1 :], sums):
-            if not is_one_kernel(form.gemm) and not form.gemm.batch_invariant and (served := _served(form)):
+            is_fused = not is_one_kernel(form.gemm) and not form.gemm.batch_invariant
+            if is_fused and (served := _where(all, [_served(form), [_worth_copying(form)]])):
                 wins.update({each: _where(any, [wins.get(each, []), served]) for each in form.products})
     found: dict[object, tuple[Any, list[Sizes]]] = {}
     for product, sizes in wins.items():

@@ -36,6 +36,11 @@ class Form(NamedTuple):
     numbers: list[float]
     ends: Sequence[Node]  # the nodes that it replaces, side by side along N
 
+    @property
+    def copied(self) -> list[Node]:
+        """The ends that must keep their strides, and so become copies of their part of the result."""
+        return [each for each in self.ends if len(self.ends) > 1 and not nodes.may_be_strided(each)]
+
 
 class _Epilogue(NamedTuple):
     products: Sequence[Product]
@@ -61,7 +66,7 @@ def forms_of(product: Product, others: Sequence[Product], sums: Collection[Node]
     siblings = [each for each in others if each.node in users and _are_siblings(product, each)]
     families = [
         *(_gated_pair(*pair) for each in siblings for pair in ((product, each), (each, product))),
-        _side_by_side([product, *siblings]) if siblings else [],
+        *map(_side_by_side, _groups([product, *siblings])),
         [*_gated_halves(product), *_prefixes([product], [_steps_of(product)], len(product.steps))],
     ]
     for epilogues in filter(None, families):
@@ -146,21 +151,22 @@ def _shared_count(products: Sequence[Product], steps: Sequence[list[Step]]) -> i
     return len(list(itertools.takewhile(is_shared, zip(*steps, strict=False))))
 
 
-def _side_by_side(siblings: Sequence[Product]) -> list[_Epilogue]:
-    """Projections as the parts of one product, the widest first. More than fit go in pairs."""
-    first, steps = siblings[0], {each: _steps_of(each) for each in siblings[: MAX_PARTS + 1]}
-    group = [
-        each for each in steps if len(each.steps) == len(first.steps) and nodes.may_be_strided(each.node)
-    ]
-    group = sorted(group if len(group) <= MAX_PARTS else group[:2], key=lambda each: -each.n)
-    if first not in group or len(group) < 2:
-        return []
-    epilogues = []
-    for count in range(_shared_count(group, [steps[each] for each in group]), len(first.steps) - 1, -1):
-        ends = [_end(each, steps[each][:count]) for each in group]
-        if all(map(nodes.may_be_strided, ends)):
-            epilogues.append(_Epilogue(group, [steps[each][:count] for each in group], ends))
-    return epilogues
+def _groups(siblings: Sequence[Product]) -> list[tuple[Product, ...]]:
+    """The projections to merge with the first: all, then those that need no copy. Too many go in pairs."""
+    first = siblings[0]
+    alike = tuple(each for each in siblings[: MAX_PARTS + 1] if len(each.steps) == len(first.steps))
+    in_place = tuple(each for each in alike if nodes.may_be_strided(each.node))
+    groups = dict.fromkeys(each if len(each) <= MAX_PARTS else each[:2] for each in (alike, in_place))
+    return [group for group in groups if first in group and len(group) > 1]
+
+
+def _side_by_side(group: Sequence[Product]) -> list[_Epilogue]:
+    """Projections as the parts of one product, the widest first."""
+    parts = sorted(group, key=lambda each: -each.n)
+    steps = [_steps_of(each) for each in parts]
+    counts = range(_shared_count(parts, steps), len(parts[0].steps) - 1, -1)
+    prefixes = ([each[:count] for each in steps] for count in counts)
+    return [_Epilogue(parts, each, list(map(_end, parts, each))) for each in prefixes]
 
 
 def _gating(gate: Sequence[Step], up: Sequence[Step]) -> list[Step]:

@@ -12,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 CAST = "convert_element_type"
 _RESHAPES = ("view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias", "clone")
+_CUTS = ("slice", "select")
 # These address their first argument's memory, or Inductor may run them in place.
 _ADDRESSES_MEMORY = re.compile(r"stride|resize|scatter|index_put|^copy|^set_")
 
@@ -39,10 +40,12 @@ def same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def keeps_rows(node: Node) -> bool:
-    """Whether it only regroups the rows of its argument."""
-    if name_of(node) not in _RESHAPES:
+    """Whether it only regroups the rows of its argument. A cut may, such as the last of a single token."""
+    if name_of(node) not in (*_RESHAPES, *_CUTS):
         return False
     after, before = value(node), value(source(node))
+    if name_of(node) in _CUTS and not same([after.numel()], [before.numel()]):
+        return False
     return after.dtype == before.dtype and same(after.shape[-1:], before.shape[-1:])
 
 

@@ -59,7 +59,7 @@ def _beside_a(form: Form) -> list[Node]:
 
 def _replace(form: Form) -> dict[Node, Node]:
     """Puts the call in the graph, and gives the node that now stands for each of the form's ends."""
-    place, graph = min(form.ends), form.a.graph
+    place, graph, copied = min(form.ends), form.a.graph, form.copied
     for node in (form.a, *_beside_a(form)):
         _move_before(place, node)
     with graph.inserting_before(place):
@@ -70,7 +70,7 @@ def _replace(form: Form) -> dict[Node, Node]:
     replaced = {}
     for end, result in zip(form.ends, results, strict=True):
         with graph.inserting_before(end):
-            replaced[end] = _reshaped(result, _sizes(end))
+            replaced[end] = _reshaped(_dense(result) if end in copied else result, _sizes(end))
         end.replace_all_uses_with(replaced[end])
         _erase(end)
     return replaced
@@ -81,7 +81,7 @@ def _call(form: Form) -> Node:
     batch = [gemm.batch] if gemm.batch > 1 else []
     a = _reshaped(form.a, [*batch, -1, gemm.k])
     if gemm.a_layout == "mk" and not same(value(a).stride()[-1:], [1]):
-        a = _add(aten.clone.default, a, memory_format=torch.contiguous_format)
+        a = _dense(a)
     weights = {part_name(B, index): _weight(each, batch) for index, each in enumerate(form.products)}
     given = weights | first.scales
     if B_SCALES in first.scales and not first.layer:
@@ -101,6 +101,10 @@ def _weight(product: Product, batch: list[int]) -> Node:
 def _extra(read: Read, batch: list[int]) -> Node:
     is_matrix = read.kind == "matrix"
     return _reshaped(read.node, [*batch, -1, int(value(read.node).shape[-1])] if is_matrix else [-1])
+
+
+def _dense(node: Node) -> Node:
+    return _add(aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
 def _reshaped(node: Node, sizes: list[Any]) -> Node:

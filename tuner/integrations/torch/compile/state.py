@@ -9,7 +9,7 @@ from tuner.errors import TunerError
 from tuner.integrations.torch.router import ROUTERS, Calls, Router
 from tuner.workload import Gemm
 
-_NOTE = "tuner"  # starts our keys among Inductor's counters
+_NOTE, _FORGONE = "tuner", "tuner forgone"  # these start our keys among Inductor's counters
 TRACED: set[str] = set()  # the databases that graphs have named
 _compiled: dict[str, str] = {}  # their digests, when a graph was last compiled
 
@@ -31,7 +31,7 @@ def digests() -> list[tuple[str, str]]:
 def refresh() -> None:
     """Has every graph compiled again if one of them was made for a database that has since changed."""
     if changed := [db for db, digest in _compiled.items() if _digest(db) != digest]:
-        for key in [key for db in changed for key in _notes(db)]:
+        for key in [key for db in changed for kind in (_NOTE, _FORGONE) for key in _notes(kind, db)]:
             del _counters()[key]
         _compiled.clear()
         torch._dynamo.reset_code_caches()
@@ -39,7 +39,11 @@ def refresh() -> None:
 
 def note(db: str, gemm: Gemm, reason: str | None) -> None:
     """Counts a product among Inductor's counters, which a graph from its cache brings along."""
-    _counters()["\n".join((_NOTE, db, gemm.key, " ".join((reason or "").split())))] += 1
+    _count(_NOTE, db, gemm, reason)
+
+
+def note_forgone(db: str, gemm: Gemm, reason: str | None) -> None:
+    _count(_FORGONE, db, gemm, reason)
 
 
 def compiled_products(db: str) -> Counter[Calls]:
@@ -47,12 +51,25 @@ def compiled_products(db: str) -> Counter[Calls]:
 
     One that stayed with PyTorch counts as its most fused workload, and has a reason.
     """
-    rows = ((key.split("\n")[-2:], _counters()[key]) for key in _notes(db))
+    return _counted(_NOTE, db)
+
+
+def forgone_workloads(db: str) -> Counter[Calls]:
+    """The untuned workloads in whose place those graphs run less fused ones."""
+    return _counted(_FORGONE, db)
+
+
+def _count(kind: str, db: str, gemm: Gemm, reason: str | None) -> None:
+    _counters()["\n".join((kind, db, gemm.key, " ".join((reason or "").split())))] += 1
+
+
+def _counted(kind: str, db: str) -> Counter[Calls]:
+    rows = ((key.split("\n")[-2:], _counters()[key]) for key in _notes(kind, db))
     return Counter({Calls(Gemm.from_key(key), reason or None): count for (key, reason), count in rows})
 
 
-def _notes(db: str) -> list[str]:
-    return [key for key in _counters() if key.startswith(f"{_NOTE}\n{db}\n")]
+def _notes(kind: str, db: str) -> list[str]:
+    return [key for key in _counters() if key.startswith(f"{kind}\n{db}\n")]
 
 
 def _counters() -> Counter[str]:
