@@ -31,8 +31,11 @@ class Sizes(NamedTuple):
 
 QWEN3_0_6B = Sizes(1024, 16, 8, 128, 3072)
 QWEN3_1_7B = Sizes(2048, 16, 8, 128, 6144)
+QWEN3_8B = Sizes(4096, 32, 8, 128, 12288)
 LLAMA3_8B = Sizes(4096, 32, 8, 128, 14336)
 TRAINED = "trained"
+# A whole model's sizes, its number of layers, and whether its head shares the embedding's weight.
+DECODERS = {"qwen3-1.7b": (QWEN3_1_7B, 28, True), "qwen3-8b": (QWEN3_8B, 36, False)}
 
 CASES = {
     "layers-0.6b": Case("Layers of Qwen3-0.6B's sizes", "layers", (QWEN3_0_6B,), 1.55),

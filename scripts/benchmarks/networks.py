@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from scripts.benchmarks.model_cases import QWEN3_1_7B, Sizes
+from scripts.benchmarks.model_cases import DECODERS, Sizes
 from tuner.shapes import read_shapes
 
 DECODED_ROWS = 16
@@ -146,17 +146,18 @@ def _tokens(model, batch, length):
     return torch.randint(model.config.vocab_size, (batch, length))
 
 
-def _qwen3(tiny):
+def qwen3(tiny, name="qwen3-1.7b"):
+    layer, count, is_tied = DECODERS[name]
     names = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"
-    sizes = dict(zip(names, TINY if tiny else QWEN3_1_7B, strict=True))
-    sizes |= {"num_hidden_layers": 1 if tiny else 28, "vocab_size": 320 if tiny else 151_936}
-    return _transformer("AutoModelForCausalLM", "qwen3", sizes | {"tie_word_embeddings": True})
+    sizes = dict(zip(names, TINY if tiny else layer, strict=True))
+    sizes |= {"num_hidden_layers": 1 if tiny else count, "vocab_size": 320 if tiny else 151_936}
+    return _transformer("AutoModelForCausalLM", "qwen3", sizes | {"tie_word_embeddings": is_tied})
 
 
 def decoding(batch, tiny):
     from transformers import StaticCache
 
-    model = _qwen3(tiny)
+    model = qwen3(tiny)
 
     def inputs(dtype):
         cache = StaticCache(model.config, CACHED_TOKENS)
@@ -169,7 +170,7 @@ def decoding(batch, tiny):
 
 
 def prompt(tiny):
-    model = _qwen3(tiny)
+    model = qwen3(tiny)
     causal = {"full_attention": None}  # compiled code would otherwise make a mask, and lose flash attention
     step = FirstOutput(model, "input_ids", attention_mask=causal, use_cache=False, logits_to_keep=1)
     return step, lambda _: (_tokens(model, 1, 24 if tiny else 2048),)

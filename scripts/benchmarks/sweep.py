@@ -2,9 +2,13 @@
 
     scripts/bench sweep 4096x4096 --against logs/h200-sweep.jsonl.xz
     scripts/bench sweep 6144x4096 4096x4096 24576x4096 4096x12288 151936x4096
+    scripts/bench sweep --model qwen3-8b --mode compiled
 
 The seconds include the imports, but not the compiling of the launcher, which a wheel brings along. Phases run
 side by side: `plan` in a process of its own, `build` on every core, and the others on the GPU.
+
+With `--model`, the seconds are those of one call of `tuner.torch.tune`, with its recording and applying.
+The model has random weights, and needs transformers.
 
 The race builds the export's schedules again, and times both kernels at random M: briefly at many, and in a
 short final benchmark, with every check, at fewer. A speed above 1 means that the new record is faster.
@@ -20,12 +24,15 @@ import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+from scripts.benchmarks.model_cases import DECODERS
 from scripts.benchmarks.runs import FOLDER_VARIABLE
 from tuner.api.defaults import DEFAULT_TRIALS
 from tuner.api.run import Listener, Settings
@@ -35,11 +42,12 @@ from tuner.errors import CudaError, TunerError
 from tuner.measure.worker import Worker
 from tuner.report.sizes import random_m
 from tuner.rules.families import completed, describe, families_named
-from tuner.runtime.native.build import launcher_path
+from tuner.runtime.native.build import launcher_path, operator_path
 from tuner.runtime.selection import span_at, spans_of
 from tuner.shapes import m_ranges, read_shapes
 
 FINAL_S = 0.4
+EXAMPLE_TOKENS = 16
 # The name of each race, whether its M are log-uniform, how many there are, and whether it ends in a final.
 RACES = (("uniform", False, 80, False), ("log-uniform", True, 80, False), ("sustained", False, 20, True))
 
@@ -69,11 +77,11 @@ class Phases(Listener):
         """Counts the calls of the planning, build and measuring processes, by their methods."""
         call = Worker.call
         with mock.patch.object(
-            Worker, "call", lambda *args, **options: self._timed(args[1], call, args, options)
+            Worker, "call", lambda *args, **options: self.timed(args[1], call, args, options)
         ):
             yield
 
-    def _timed(self, phase, function, args, options):
+    def timed(self, phase, function, args, options):
         start = time.monotonic()
         try:
             return function(*args, **options)
@@ -124,6 +132,56 @@ def _raise_failure(gemm, results):
             raise CudaError(f"{gemm}: {each.outcome}, {each.detail}")
 
 
+def keep_export(db):
+    """Leaves an export in the run's folder, and returns the records."""
+    with Database(db) as database:
+        export = lzma.compress("".join(jsonl.json_lines(database)).encode())
+        Path(os.environ.get(FOLDER_VARIABLE, db.parent), "sweep.jsonl.xz").write_bytes(export)
+        return database.records()
+
+
+def model_and_tokens(name):
+    """Builds the native libraries meanwhile, since a wheel brings them along."""
+    with ThreadPoolExecutor() as pool:
+        builds = [pool.submit(each) for each in (launcher_path, operator_path)]
+        import torch
+
+        from scripts.benchmarks import networks
+
+        if not torch.cuda.is_available():
+            raise CudaError("this needs a GPU, and PyTorch's CUDA build")
+        with torch.device("cuda"):
+            built = networks.qwen3(False, name).eval(), torch.arange(EXAMPLE_TOKENS)[None]
+        torch.cuda.synchronize()
+        for each in builds:
+            each.result()
+    return built
+
+
+def measure_model(arguments, folder):
+    """Yields the one row for a call of `tuner.torch.tune`. It raises if some workload has no kernel."""
+    model, tokens = model_and_tokens(arguments.model)
+    db, phases = folder / "records.db", Phases()
+    phases.start = time.monotonic()
+    from tuner.torch import tuning
+
+    record = tuning.record
+    with (
+        phases.watching(),
+        warnings.catch_warnings(record=True) as warned,
+        mock.patch.object(
+            tuning, "record", lambda *args, **options: phases.timed("record", record, args, options)
+        ),
+    ):
+        applied = tuning.tune(model, tokens, db, m=arguments.m, mode=arguments.mode)
+    summary, records = phases.summary(), keep_export(db)
+    counts = Counter(str(each.gemm.any_m).replace("1x", "Mx", 1) for each in records)
+    yield {"gpu": records[0].gpu.name, "records": len(records), **summary, "workloads": counts}
+    print(*(each.message for each in warned), applied, sep="\n", file=sys.stderr)
+    if failed := [str(each.message) for each in warned if "there is no kernel" in str(each.message)]:
+        raise CudaError(failed[0])
+
+
 def measure(arguments, folder):
     """Yields the rows to print. It raises if some M has no record."""
     columns, ranges = {"dtype": arguments.dtype, "b_layout": arguments.b_layout}, m_ranges(arguments.m)
@@ -138,11 +196,7 @@ def measure(arguments, folder):
         with phases.watching():
             results = tune_with(run, jobs, gemms, db, ranges)
         yield {"gpu": run.machine.gpu.name, "records": len(results), **phases.summary()}
-        with Database(db) as database:
-            records, export = database.records(), "".join(jsonl.json_lines(database))
-        Path(os.environ.get(FOLDER_VARIABLE, folder), "sweep.jsonl.xz").write_bytes(
-            lzma.compress(export.encode())
-        )
+        records = keep_export(db)
         for each in results:
             if each.schedule is None:
                 raise CudaError(f"{each.gemm}: {each.reason}")
@@ -162,17 +216,26 @@ def measure(arguments, folder):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shapes", nargs="+", metavar="NxK")
+    parser.add_argument("shapes", nargs="*", metavar="NxK")
+    parser.add_argument("--model", choices=DECODERS, help="a whole model, in place of shapes")
+    parser.add_argument("--mode", choices=("eager", "compiled", "both"), default="both", help="with --model")
     parser.add_argument("--m", default="1..8192")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--b-layout", default="nk")
     parser.add_argument("--rules")
     parser.add_argument("--against", metavar="FILE.jsonl.xz", help="from `tuner db export`")
     arguments = parser.parse_args()
+    of_shapes = "shapes", "dtype", "b_layout", "rules", "against"
+    if not (arguments.model or arguments.shapes):
+        parser.error("give shapes or --model")
+    if arguments.model and any(
+        getattr(arguments, name) not in ([], parser.get_default(name)) for name in of_shapes
+    ):
+        parser.error("--model goes only with --m and --mode")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TUNER_CACHE"] = folder
         try:
-            for row in measure(arguments, Path(folder)):
+            for row in (measure_model if arguments.model else measure)(arguments, Path(folder)):
                 print(json.dumps(row), flush=True)
         except (TunerError, OSError) as error:
             sys.exit(f"error: {error}")

@@ -50,3 +50,22 @@ def test_it_races_each_m_against_the_exported_record_of_its_span(tmp_path, monke
     assert [each["speed"] for each in races] == [1.25] * 3
     assert [jobs.raced[m] for m in (416, 417, 448, 449)] == [104, 112, 112, 120]
     assert b'"kind":"record"' in lzma.decompress((tmp_path / "sweep.jsonl.xz").read_bytes())
+
+
+@pytest.mark.usefixtures("small_population")
+def test_it_times_the_one_call_on_a_model(tmp_path, monkeypatch, capsys):
+    import torch
+
+    model = torch.nn.Sequential(torch.nn.Linear(64, 128, bias=False, dtype=torch.bfloat16))
+    monkeypatch.setattr(sweep, "model_and_tokens", lambda _: (model, torch.ones(3, 64).bfloat16()))
+    for module in ("tuning", "machine"):
+        monkeypatch.setattr(f"tuner.api.{module}.find_machine", lambda *_: MACHINE)
+    monkeypatch.setattr("tuner.api.tuning._local_backend", lambda _: nullcontext(FakeJobs()))
+    monkeypatch.setattr(sys, "argv", ["", "--model", "qwen3-8b", "--mode", "eager", "--m", "16"])
+    for name in ("TUNER_CACHE", FOLDER_VARIABLE):
+        monkeypatch.setenv(name, str(tmp_path))
+    sweep.main()
+    printed = capsys.readouterr()
+    row = json.loads(printed.out)
+    assert row["workloads"] == {"Mx128x64 bfloat16 nk": row["records"]} and "routes 1 of 1" in printed.err
+    assert row["seconds"] > row["phases"]["record"]["s"] and (tmp_path / "sweep.jsonl.xz").exists()
