@@ -85,6 +85,18 @@ def test_at_the_power_limit_a_span_gives_up_a_small_lead_for_a_larger_tile(db, m
     assert span.schedule.as_dict()["tile_n"] == tile_n
 
 
+@pytest.mark.parametrize("faster", [0, 1])
+def test_the_fewest_rows_have_spans_in_which_the_faster_form_of_a_norm_wins(db, faster):
+    def time_us(schedule):
+        return 5.0 if schedule.as_dict()["fold_norm"] == faster else 6.0
+
+    gemm = replace(GEMM, k=2048, a_prologue="rms_norm+col_scale(float16)")
+    jobs = FakeJobs(on_measure=time_us, on_screen=time_us)
+    results = sweep(db, jobs, range(1, 9), gemm=gemm, run=make_run(32, "wgmma"))
+    found = [(each.gemm.m, each.schedule.as_dict()["fold_norm"]) for each in results]
+    assert found == [(1, faster), (4, faster), (8, 0)]
+
+
 def test_every_m_of_a_range_gets_a_record_that_was_checked_and_a_second_run_measures_nothing(db):
     results = sweep(db, jobs := FakeJobs(), sizes := range(900, 1600))
     assert covered(results) == list(sizes)

@@ -11,6 +11,7 @@ from random import Random
 from tuner.hardware import Gpu
 from tuner.measure.floor import is_power_limited
 from tuner.plan import Schedule, ceil_div
+from tuner.rules.activations.family import FOLD_NORM
 from tuner.rules.composition import SECOND_PREFIX
 from tuner.rules.experts import decisions as layer
 from tuner.rules.families import family_of
@@ -179,6 +180,10 @@ class Space:
     def resized(self, schedule: Schedule) -> Iterator[Schedule]:
         """Yields the neighbours whose tile has the next height or width."""
         return self._changed_in_one_decision(schedule, kept=schedule.as_dict().keys() - _TILE_SIDES)
+
+    def refolded(self, schedule: Schedule) -> Iterator[Schedule]:
+        """Yields the schedule with its norm in the other place, where that is a choice."""
+        return self._changed_in_one_decision(schedule, kept=schedule.as_dict().keys() - {FOLD_NORM})
 
     def _changed_in_one_decision(self, schedule: Schedule, kept: Collection[str] = ()) -> Iterator[Schedule]:
         decisions = schedule.as_dict()

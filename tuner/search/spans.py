@@ -14,6 +14,7 @@ from tuner.compiler.launch_variants import compiled_part
 from tuner.floor import floor_us
 from tuner.plan import Schedule, ceil_div
 from tuner.rules.families import family_of
+from tuner.rules.wgmma.space import FOLDED_M
 from tuner.runtime.binding import padded_pitch
 from tuner.search.estimate import ESTIMATE_MARGIN, estimate
 from tuner.search.evolution import Evolution
@@ -83,6 +84,8 @@ class Planner:
         space = self._space.at(min(ceil_div(reach, self._grain) * self._grain, limit))
         predicted = self._ranked(space, lessons)
         end = min(_span_end(space, predicted), WIDEST_RATIO * first)
+        if any(space.footprint(each).folds_norm for each in predicted):  # its time rises within a tile
+            end = min([end, *(m for m in FOLDED_M if m >= first)])
         last = min(max(end // self._grain * self._grain, space.gemm.m), limit)
         close = first_of_each(predicted, space.tiling, OF_A_TILING)[:RANKED_AGAIN]
         self._latest, self._row_us = first_of_each(close, space.tiling, 1), _row_us(space, predicted)
@@ -126,8 +129,9 @@ class Planner:
         if ratio < WIDE_RATIO or not picks:
             return list(dict.fromkeys([*picks[:count], *proven]))
         evolution = Evolution(space, lessons.model.copy(), space.random(self._seed), seeds=list(ranked))
+        leading = [*picks[: count // 3], *proven]
         return [
-            *evolution.adopt([*picks[: count // 3], *proven], count),
+            *evolution.adopt([*leading, *(twin for each in leading for twin in space.refolded(each))], count),
             *evolution.propose(count - count // 3),
         ]
 

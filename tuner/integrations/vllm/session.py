@@ -15,7 +15,7 @@ from torch import nn
 from vllm import envs
 
 from tuner.errors import InputError
-from tuner.integrations.torch.compile import compiled_products
+from tuner.integrations.torch.compile import compiled_products, forgone_workloads
 from tuner.integrations.torch.coverage import percent
 from tuner.integrations.torch.router import ROUTERS, SLOWER, UNTUNED, name_of
 from tuner.integrations.torch.workloads import shape_list
@@ -83,7 +83,7 @@ class Session:
         """Logs one line after the warm-up, and starts to write the misses if that is asked for."""
         sizes = self._config.compilation_config.cudagraph_capture_sizes or []
         in_graphs = compiled_products(self._db)
-        products = [gemm for gemm, _ in in_graphs]
+        products = [gemm for gemm, _ in (*in_graphs, *forgone_workloads(self._db))]
         untuned = self._quantised.untuned | self._experts.untuned
         products += (replace(gemm, m=self._last_m) for gemm in untuned)
         self._compiled = Counter({replace(gemm, m=m): 1 for gemm in products for m in (*sizes, gemm.m)})
@@ -115,7 +115,7 @@ class Session:
     def misses(self) -> Counter[Gemm]:
         """The calls without a record of their own M, also those that a fused kernel for another M ran.
 
-        A compiled product that stayed with PyTorch is never called, so it counts at each graph size.
+        A compiled product that stayed with PyTorch, or runs less fused, counts at each graph size.
         """
         calls = Counter[Gemm]()
         for (gemm, _), count in self._router.counts().items():

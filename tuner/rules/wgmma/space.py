@@ -21,6 +21,8 @@ CROWDED_PITCH_BYTES = 8192
 LEAST_N_TO_AN_M = 8  # for a stagger, under which blocks no longer ask for a part of A at the same time
 LOW_LATENCY_US = 50  # a longer kernel gains under 1% from what shortens its start and its end
 MOST_FOLDED_ROWS = 16  # of a tile whose block normalises them itself
+# A lone row has code of its own, and a few are read at once. With more, a first kernel is faster.
+FOLDED_M = 1, 4
 LARGEST_TILE_AREA = 128 * 256
 LEAST_SLICE_STEPS = 2  # a shorter slice spends more on its partial sums than on its products
 
@@ -102,7 +104,7 @@ def prefetches(gemm: Gemm, gpu: Gpu) -> tuple[int, ...]:
 
 
 def norm_folds(gemm: Gemm, gpu: Gpu) -> tuple[int, ...]:
-    return latencies(gemm, gpu) if gemm.is_normalised and gemm.m <= MOST_FOLDED_ROWS else (0,)
+    return latencies(gemm, gpu) if gemm.is_normalised and gemm.m <= FOLDED_M[-1] else (0,)
 
 
 def streams_from_memory(gemm: Gemm, gpu: Gpu) -> bool:
