@@ -24,7 +24,7 @@ from tests.integrations.torch.compiling import (
 )
 from tests.integrations.torch.stand_in import store
 from tuner import Gemm
-from tuner.integrations.torch.compile import choosing, compiled_products, compiled_workloads
+from tuner.integrations.torch.compile import compiled_products, compiled_workloads, copying
 from tuner.integrations.torch.router import BORROWED, NO_RECORD, Router
 from tuner.integrations.torch.workloads import Promises
 
@@ -118,9 +118,7 @@ def test_projections_that_need_no_copy_stay_merged_while_all_three_are_not_tuned
 def test_a_projection_is_copied_only_at_the_sizes_where_that_costs_less_than_its_own_call(
     routed, monkeypatch
 ):
-    monkeypatch.setattr(
-        choosing, "_LAUNCH_BYTES", 4 * 128
-    )  # each row's copy moves 128 bytes more than it saves
+    monkeypatch.setattr(copying, "_LAUNCH_BYTES", 4 * 128)  # a row's copy moves 128 bytes more than it saves
     plain, graphs = projections(), Graphs()
     model, applied = routed(plain, [QKV, replace(PLAIN, n=128), PLAIN])
     compiled = torch.compile(model, backend=graphs, dynamic=True)
@@ -131,6 +129,17 @@ def test_a_projection_is_copied_only_at_the_sizes_where_that_costs_less_than_its
         [128, 64, 64],
     ]
     assert applied.misses() == [replace(QK, m=5)]
+
+
+@pytest.mark.parametrize(("m", "parts"), [(4, ["128+64+64"]), (5, ["128+64", ""])])
+def test_recording_lists_the_forms_that_run_on_either_side_of_that_size(routed, monkeypatch, m, parts):
+    monkeypatch.setattr(copying, "_LAUNCH_BYTES", 4 * 128)
+    plain, x, graphs = projections(), rows(m, 64), Graphs()
+    recorded = tuner.torch.record(plain, x, mode="compiled")
+    assert [gemm.b_parts for gemm in recorded] == parts
+    model, applied = routed(plain, recorded)
+    assert_accurate(torch.compile(model, backend=graphs)(x), plain, x)
+    assert graphs.workloads() == at_any_m(*recorded) and not applied.misses()
 
 
 def test_inference_mode_fuses_too(routed):

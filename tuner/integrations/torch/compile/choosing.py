@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from tuner.integrations.torch.compile.copying import worth_copying
 from tuner.integrations.torch.compile.forms import Form, forms_of
-from tuner.integrations.torch.compile.nodes import value
+from tuner.integrations.torch.compile.nodes import hint, value
 from tuner.integrations.torch.compile.products import Product
 from tuner.integrations.torch.compile.state import note, note_forgone, router_of
 from tuner.integrations.torch.compile.sums import Sums, without_sums
@@ -17,7 +18,6 @@ from tuner.workload.columns import MAX_SIZE
 
 Sizes = list[range]  # of M, in order
 _EVERY_M = range(1, MAX_SIZE + 1)
-_LAUNCH_BYTES = 4 << 20  # about what a GPU moves in the time that one more product takes to start
 
 
 class Chooser:
@@ -36,7 +36,6 @@ class Chooser:
         self._sizes = {key: _sizes_of_graph(*each, may_guard) for key, each in wins.items()}
 
     def __call__(self, forms: Sequence[Form]) -> Form | None:
-        forms = [form for form in forms if (_hint(form.products[0].m) or 1) in _worth_copying(form)] or forms
         wanted = without_sums(forms, self._sums)
         users = (user for form in forms for user in self._sums.get(form.ends[0], ()))
         chosen = next(filter(self._is_served, wanted if all(map(self._is_served, users)) else forms), None)
@@ -76,25 +75,13 @@ class Chooser:
 
     def _verdict(self, form: Form, is_taken: bool) -> tuple[Gemm, str | None] | None:
         """At the traced M, unless a form that is not taken wins there: then at the first where it fails."""
-        if not ((m := _hint(form.products[0].m)) and (router := router_of(form.products[0].db))):
+        if not ((m := hint(form.products[0].m)) and (router := router_of(form.products[0].db))):
             return None
         if not is_taken and any(m in each for each in _served(form)):
             lost = _where(lambda has: has == [True, False], [self._judged_at(form), _served(form)])
             m = lost[0].start if lost else m
         gemm = replace(form.gemm, m=m)
         return gemm, None if is_taken else router.objection(gemm, value(form.a).device)
-
-
-def _worth_copying(form: Form) -> range:
-    """The M at which a form's copies cost less than leaving those projections out of it.
-
-    Each would then be launched and read A again, and a norm's result would be written and read.
-    """
-    copied = [value(each) for each in form.copied]
-    passes = min(len(copied), len(form.ends) - 1) + 2 * form.gemm.is_normalised
-    saved = passes * form.gemm.k * value(form.a).itemsize
-    excess = sum(2 * int(each.shape[-1]) * each.itemsize for each in copied) - saved
-    return range(1, _LAUNCH_BYTES // (excess * form.gemm.batch) + 1) if excess > 0 else _EVERY_M
 
 
 def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, list[Sizes]]]:
@@ -104,7 +91,7 @@ def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, 
     for index, product in enumerate(products):
         for form in forms_of(product, products[index + 1 :], sums):
             is_fused = not is_one_kernel(form.gemm) and not form.gemm.batch_invariant
-            if is_fused and (served := _where(all, [_served(form), [_worth_copying(form)]])):
+            if is_fused and (served := _where(all, [_served(form), [worth_copying(form)]])):
                 wins.update({each: _where(any, [wins.get(each, []), served]) for each in form.products})
     found: dict[object, tuple[Any, list[Sizes]]] = {}
     for product, sizes in wins.items():
@@ -118,7 +105,7 @@ def _sizes_of_graph(m: Any, wins: list[Sizes], may_guard: bool) -> Sizes:
     if bounds.stop != _EVERY_M.stop:
         return [bounds]  # it may be the user's own range, which no guard may narrow
     everywhere, somewhere = (_where(all, [[bounds], _where(rule, wins)]) for rule in (all, any))
-    if not (may_guard and _hint(m)):
+    if not (may_guard and hint(m)):
         return somewhere
     if _is_among(m, everywhere):
         return everywhere
@@ -157,11 +144,6 @@ def _served(form: Form) -> Sizes:
 def _has_records(form: Form) -> bool:
     router = router_of(form.products[0].db)
     return router is not None and router.is_tuned_up_to(0, form.gemm, value(form.a).device)
-
-
-def _hint(m: Any) -> int | None:
-    """The M of the call that is being compiled, unless it depends on data."""
-    return m if isinstance(m, int) else m.node.hint
 
 
 def _bounds(m: Any) -> range:

@@ -22,6 +22,11 @@ def value(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def hint(m: Any) -> int | None:
+    """The M of the call that is being compiled, unless it depends on data."""
+    return m if isinstance(m, int) else m.node.hint
+
+
 def name_of(node: object) -> str:
     """The name of the operator of PyTorch's own that a node calls, or nothing."""
     if isinstance(node, Node) and isinstance(node.target, torch._ops.OpOverload):

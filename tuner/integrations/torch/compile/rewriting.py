@@ -11,7 +11,8 @@ from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Graph, Node, map_arg
 
 from tuner.integrations.torch import schemas
-from tuner.integrations.torch.compile.forms import Form, forms_of
+from tuner.integrations.torch.compile.copying import worthwhile_forms
+from tuner.integrations.torch.compile.forms import Form
 from tuner.integrations.torch.compile.nodes import rows_of, same, value
 from tuner.integrations.torch.compile.pointwise import Read
 from tuner.integrations.torch.compile.products import Product, products_of
@@ -30,7 +31,8 @@ def rewrite(graph: Graph, choose: Choice, sums: Collection[Node]) -> None:
     for node in graph.find_nodes(op="call_function", target=schemas.mark):
         graph.erase_node(node)
     while pending:
-        forms = [form for form in forms_of(pending.pop(0), pending, sums) if not _crosses(form, mutations)]
+        offered = worthwhile_forms(pending.pop(0), pending, sums)
+        forms = [form for form in offered if not _crosses(form, mutations)]
         if forms and (form := choose(forms)):
             pending = [each for each in pending if each not in form.products]
             for old, new in _replace(form).items():

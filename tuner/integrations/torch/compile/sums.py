@@ -9,7 +9,8 @@ from collections.abc import Iterator, Sequence
 from torch._inductor.pattern_matcher import is_mutation_op
 from torch.fx import Graph, Node
 
-from tuner.integrations.torch.compile.forms import Form, forms_of
+from tuner.integrations.torch.compile.copying import worthwhile_forms
+from tuner.integrations.torch.compile.forms import Form
 from tuner.integrations.torch.compile.nodes import name_of, narrowest, same, value
 from tuner.integrations.torch.compile.products import Product, products_of
 
@@ -30,7 +31,7 @@ def unstored_sums(graph: Graph) -> Sums:
         norms = [each for each in calls[index + 1 :] if each[0].a is total and each[0].gemm.is_normalised]
         adders = [each for each in calls[index + 1 :] if _adds(each[0], total)]
         if len(norms) == len(adders) == 1:
-            users = [next(forms_of(first, others, [total])) for _, first, others in (*norms, *adders)]
+            users = [next(worthwhile_forms(first, others, [total])) for _, first, others in (*norms, *adders)]
             last = max(end for user in users for end in user.ends)
             if not any(_reads(user, total) for user in users) and not any(
                 total < each < last for each in mutations
@@ -48,7 +49,7 @@ def _calls(pending: list[Product]) -> Iterator[tuple[Form, Product, list[Product
     """The most fused form of each call if every sum were stored, with the products that it was made from."""
     while pending:
         first, *pending = pending
-        if form := next(forms_of(first, pending, ()), None):
+        if form := next(worthwhile_forms(first, pending, ()), None):
             yield form, first, pending
             pending = [each for each in pending if each not in form.products]
 
