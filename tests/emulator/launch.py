@@ -33,23 +33,24 @@ class _TensorMap(ctypes.Structure):
         sizes, strides = (
             [evaluate(each, values) for each in row] for row in (given.sizes, given.stride_bytes)
         )
-        row_bytes, swizzle = given.box[0] * size, given.swizzle_bytes
+        box = [evaluate(each, values) for each in given.box]
+        row_bytes, swizzle = box[0] * size, given.swizzle_bytes
         conditions = {
-            "1 to 5 dimensions": 1 <= len(sizes) == len(given.box) == len(strides) + 1 <= 5,
+            "1 to 5 dimensions": 1 <= len(sizes) == len(box) == len(strides) + 1 <= 5,
             "elements of 1, 2 or 4 bytes": size in ((4,) if given.rounds_to_tf32 else (1, 2, 4)),
             "an address that is a multiple of 16": address % 16 == 0,
             "sizes from 1 to 2^32": all(1 <= each <= 2**32 for each in sizes),
             "strides that are multiples of 16 under 2^40": all(
                 each in range(0, 2**40, 16) for each in strides
             ),
-            "a box of 1 to 256 each way": all(1 <= each <= 256 for each in given.box),
+            "a box of 1 to 256 each way": all(1 <= each <= 256 for each in box),
             "a box whose rows are a multiple of 16 bytes": row_bytes % 16 == 0,
             # The driver takes narrower rows too, but the ISA does not say where they land.
             "a swizzle as wide as the box": swizzle == 0
             or (swizzle == row_bytes and swizzle in (32, 64, 128)),
         }
         _require(given.name, conditions)
-        layout = tuple(sizes), (size, *strides), tuple(given.box), len(sizes)
+        layout = tuple(sizes), (size, *strides), tuple(box), len(sizes)
         super().__init__(address, *layout, size, swizzle, given.rounds_to_tf32)
 
 

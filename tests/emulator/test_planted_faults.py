@@ -11,6 +11,7 @@ from tests.emulator.driver import KernelFault
 from tests.support.schedules import wgmma
 from tuner.compiler.build import source_of
 from tuner.hardware import H100
+from tuner.plan import Call
 from tuner.rules.wgmma.decisions import Load, Store
 from tuner.workload import Gemm
 
@@ -28,8 +29,13 @@ FAULTS = {
     "no wait for a load": ("multicast", r".*mbarrier_wait.*phase_ptr_1.*", "", "before griddepcontrol.wait"),
     "no wait for a free stage": ("multicast", r".*mbarrier_wait.*phase_ptr\[.*", "", "more arrivals"),
     "wrong parity": ("multicast", r"phase_ptr\[0\] = 1", "phase_ptr[0] = 0", "deadlock"),
-    "too many bytes expected": ("multicast", r"\(uint\)12288\);", "12304);", "(?s)deadlock.* 16 bytes"),
-    "too few bytes expected": ("multicast", r"\(uint\)12288\);", "10240);", "deadlock"),
+    "too many bytes expected": (
+        "multicast",
+        r"byte_count_ptr\[0\] =",
+        r"\g<0> 16 +",
+        "(?s)deadlock.* 16 bytes",
+    ),
+    "too few bytes expected": ("multicast", r"byte_count_ptr\[0\] =", r"\g<0> -2048 +", "deadlock"),
     "barriers not published": ("multicast", r'"barrier.cluster.[^"]*"', '""', "not initialised"),
     "block ends before its peer": ("multicast", r"drain < 2", "drain < 0", "has ended"),
     "no proxy fence": ("multicast", r'"fence.proxy[^"]*"', '""', WRONG_NUMBER),
@@ -66,8 +72,8 @@ def test_a_fault_in_the_code(emulator, fault):
         check_source(emulator, GEMM, replace(sound(name), cuda=cuda))
 
 
-def _with_a_map(step, **changes):
-    arguments = tuple(replace(each, **changes) if each.name == "a_map" else each for each in step.arguments)
+def _with_a_map(step, name="a_map", **changes):
+    arguments = tuple(replace(each, **changes) if each.name == name else each for each in step.arguments)
     return replace(step, arguments=arguments)
 
 
@@ -78,7 +84,8 @@ def _with_a_map(step, **changes):
         (lambda step: replace(step, cluster=1), "outside the cluster"),
         (lambda step: _with_a_map(step, swizzle_bytes=0), WRONG_NUMBER),
         (lambda step: _with_a_map(step, sizes=(GEMM.k + 8, GEMM.m)), WRONG_NUMBER),
-        (lambda step: _with_a_map(step, sizes=(GEMM.k, GEMM.m + 1)), "read outside"),
+        (lambda step: _with_a_map(step, "a_edge_map", address=Call.a + Call.a_pitch * 2), "read outside"),
+        (lambda step: _with_a_map(step, "a_edge_map", box=(64, 1)), "deadlock"),
         (lambda step: _with_a_map(step, box=(64, 512)), "a box of 1 to 256"),
     ],
 )

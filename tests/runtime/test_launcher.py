@@ -63,8 +63,9 @@ def call(driver, tmp_path):
 
 def test_the_winning_binary_is_launched_in_the_callers_stream(call):
     padded = f"Tensor({A}, 200, 80, view=lambda x: x[:, :72])"
-    load, a_map, b_map, c_map, launch = call(f"kernels.matmul({padded}, b, out=c, stream=7)")
+    load, a_map, edge_map, b_map, c_map, launch = call(f"kernels.matmul({padded}, b, out=c, stream=7)")
     assert load == {"load": "won"}
+    assert edge_map == a_map | {"box": [64, 200 % 64]}
     assert [each.pop("promotion") for each in (a_map, b_map, c_map)] == [2, 2, 2]
     assert a_map == {"map": A, "type": 1, "sizes": [72, 200], "stride": 160, "box": [64, 64], "swizzle": 3}
     assert b_map == {"map": B, "type": 1, "sizes": [72, 96], "stride": 144, "box": [64, 16], "swizzle": 3}
@@ -111,7 +112,7 @@ def test_a_transposed_a_is_copied_for_a_record_that_takes_rows(call):
     events = call(
         f"from tests.runtime.caller import TorchTensor as T; T.stand_in(); kernels.matmul({transposed})"
     )
-    a_map, b_map, _ = (event for event in events if "map" in event)
+    a_map, _, b_map, _ = (event for event in events if "map" in event)
     assert (a_map["map"] != A, a_map["stride"], b_map["map"]) == (True, 144, B)
 
 
@@ -185,7 +186,8 @@ def test_another_m_reaches_the_loaded_kernel(call):
         f"[kernels.mm(Tensor({A}, m, 72), b, out=Tensor({C}, m, 96), stream=7) for m in (1, 200, 513)]"
     )
     assert sum("load" in event for event in events) == 1
-    assert [event["sizes"] for event in events if event.get("map") == A] == [[72, 1], [72, 200], [72, 513]]
+    rows = [(event["sizes"][1], event["box"][1]) for event in events if event.get("map") == A]
+    assert rows == [(1, 64), (1, 1), (200, 64), (200, 8), (513, 64), (513, 1)]
     assert [event["grid"][0] for event in events if "launch" in event] == [6, 12, 30]
 
 

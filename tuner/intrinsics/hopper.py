@@ -60,14 +60,6 @@ def mbarrier_arrive_everywhere(barrier: Value, lane: Value, blocks: int) -> None
     ptx("mbarrier.arrive.shared::cluster.b64", in_block(barrier, lane % blocks), pred=lane < blocks)
 
 
-def mbarrier_arrive_by_lanes(barrier: Value, lane: Value, rank: Value, blocks: int) -> None:
-    """Arrives for each lane on this block's barrier, and once for the warp in the cluster's other blocks."""
-    ptx("mbarrier.arrive.shared.b64", barrier, u32(1))
-    if blocks > 1:
-        other = in_block(barrier, (rank + 1 + lane) % blocks)
-        ptx("mbarrier.arrive.shared::cluster.b64", other, pred=lane < blocks - 1)
-
-
 def publish_mbarriers(blocks: int) -> None:
     """Makes initialised barriers visible. Every thread calls this before any of them is used."""
     ptx("fence.mbarrier_init.release.cluster")

@@ -70,7 +70,7 @@ class TensorMap:
     element_bytes: int
     sizes: tuple[IntExpr, ...]
     stride_bytes: tuple[IntExpr, ...]  # of every dimension but the innermost
-    box: tuple[int, ...]
+    box: tuple[IntExpr, ...]
     swizzle_bytes: int  # 0, 32, 64 or 128
     promotion_bytes: int = 256  # that the L2 fetches for a miss: 64, 128 or 256, or 0 for just what is asked
     rounds_to_tf32: bool = False

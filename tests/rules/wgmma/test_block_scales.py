@@ -50,7 +50,7 @@ def test_each_sum_takes_the_scales_of_its_own_blocks(emulator, name):
 
 @pytest.mark.parametrize("name", ["tiles across blocks", "swapped and split past K"])
 def test_scales_may_be_row_major_and_nothing_past_them_is_read(emulator, monkeypatch, name):
-    def dense(gemm, extra, data, padding):
+    def dense(gemm, extra, data, *_):
         return calls.Placed(data.extras[extra.name], extra.dtype)
 
     monkeypatch.setattr(calls, "_extra", dense)

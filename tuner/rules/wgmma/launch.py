@@ -21,7 +21,7 @@ from tuner.plan import (
     minimum,
 )
 from tuner.rules.wgmma.decisions import MAX_TILES, Decisions, Load, Store
-from tuner.rules.wgmma.layout import UP, WARP_THREADS, Layout
+from tuner.rules.wgmma.layout import EDGE, UP, WARP_THREADS, Layout
 from tuner.rules.wgmma.workspace import (
     Matrix,
     Workspace,
@@ -166,7 +166,11 @@ def _maps(layout: Layout, matrices: dict[str, Matrix]) -> Iterator[TensorMap]:
             views = dict(zip(("b", UP), _alternate_rows(matrices["b"]), strict=True))
         for name, matrix in views.items() if tile.load != Load.COPIES else ():
             plain = _map(layout, name, matrix, tile.element_bytes, tile.box)
-            yield replace(plain, rounds_to_tf32=gemm.compute_dtype == "tf32")
+            yield (whole := replace(plain, rounds_to_tf32=gemm.compute_dtype == "tf32"))
+            if layout.clips(tile):
+                is_lone = name == "a" and gemm.experts  # an unsorted pair's tile has one row
+                rows = 1 if is_lone else (matrix.rows - 1) % tile.box[1] + 1
+                yield replace(whole, name=f"{name}{EDGE}_map", box=(tile.box[0], rows, *whole.box[2:]))
     for each in filter(None, (layout, layout.mirrored)) if layout.store is Store.TMA else ():
         for piece in dict.fromkeys(each.pieces):
             name, box = f"{each.output_name}{piece}", each.store_box(piece)

@@ -27,6 +27,7 @@ from tuner.workload import Gemm, byte_width, scaling
 
 WARP_THREADS = 32
 UP = "up"  # the tensor map of an interleaved B's odd rows
+EDGE = "_edge"  # ends the name of a tensor map whose box has only the rows of a matrix's last box
 BARRIER_PAIR_BYTES = 16  # a stage's full and empty mbarriers
 GROUP_ENTRY_BYTES = 8  # a group's first row, and its first row of tiles
 # Named barriers: 0 is the block's; then each ping-pong consumer's, all consumers', and each storing team's.
@@ -153,6 +154,19 @@ class Layout:
 
     def halves_of(self, tile: OperandTile) -> int:
         return self.halves if tile.name == "b" else 1
+
+    def clips(self, tile: OperandTile) -> bool:
+        """Whether rows past the matrix are left out. TMA would take longer to zero them than to load them.
+
+        Such rows of a stage keep what they had, which reaches only results that are not stored.
+        """
+        gemm, d = self.gemm, self.decisions
+        if tile.load == Load.COPIES or not tile.k_contiguous:
+            return False
+        if tile.name == "a":
+            return not gemm.experts or bool(unsorted_slots(gemm))
+        is_one_matrix = not (gemm.is_gated or gemm.b_parts or d.fused or d.mirror)
+        return is_one_matrix and gemm.n % (d.tile_n * d.cluster_n) > 0
 
     def first_column(self, work: Work, half: int) -> Value:
         """Where a half of the tile starts among B's columns. Interleaved ones are fetched as they lie."""

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from tvm.tirx.script import builder as T
 
@@ -15,7 +15,7 @@ from tuner.rules.wgmma import block_scales
 from tuner.rules.wgmma.block import Block, PipelineState
 from tuner.rules.wgmma.copier import Copier, Gatherer
 from tuner.rules.wgmma.decisions import Load
-from tuner.rules.wgmma.layout import UP, WARP_THREADS, Layout
+from tuner.rules.wgmma.layout import EDGE, UP, WARP_THREADS, Layout
 from tuner.rules.wgmma.operand import OperandTile
 from tuner.rules.wgmma.work import Work
 from tuner.workload import CHAINED, B
@@ -36,18 +36,18 @@ def produce(block: Block) -> None:
     early = register("early", block.values.early_steps) if layout.decisions.early_steps else None
     with layout.scheduler.work(block) as work:
         fetched_in = layout.scheduler.staggered(work)
-        spared = T.Select(work.left < work.top, 0, layout.b.bytes) if layout.shares_diagonal else None
+        byte_count = _expected_bytes(block, work, [each for each in (*of_a, b) if isinstance(each, _Boxes)])
         # Gathered rows wait for their indices, so they follow B.
         leading, trailing = ([], [Gatherer(block, work)]) if gathers(layout.gemm) else (of_a, [])
         scales = block_scales.Source(block, work) if layout.copies and layout.gemm.block_scales else None
         if early is not None:
             assert isinstance(b, _Boxes)
-            _fetch_early(b, work, early, fetched_in)
+            _fetch_early(b, work, early, fetched_in, byte_count)
         with loop("step", work.steps) as step:
             # Peers can complete an early stage. Once it is released, a wait for it would mean the next lap.
             with _unless_early(step, early):
                 pipeline.wait(pipeline.empty)
-                _expect_boxes(block, pipeline.full, spared)
+                _expect_boxes(block, pipeline.full, byte_count)
             with when(step < 1):
                 hopper.await_predecessor()
                 with when(block.values.late_release < 1):
@@ -55,7 +55,7 @@ def produce(block: Block) -> None:
             fetched = fetched_in(step)
             for each in leading:
                 each.fetch(pipeline.address, pipeline.full, work, fetched)
-            with _unless_early(step, early) if spared is None else when(spared < 1):
+            with when(work.left < work.top) if layout.shares_diagonal else _unless_early(step, early):
                 b.fetch(pipeline.address, pipeline.full, work, fetched)
             for each in trailing:
                 each.fetch(pipeline.address, pipeline.full, work, fetched)
@@ -93,12 +93,14 @@ def prefetch_first_step(block: Block, work: Work) -> None:
             copies.prefetch_line(matrix.at(row, column, tile.element_bytes), inside)
 
 
-def _fetch_early(b: "_Boxes", work: Work, early: Value, fetched_in: Callable[[Value], Value]) -> None:
+def _fetch_early(
+    b: "_Boxes", work: Work, early: Value, fetched_in: Callable[[Value], Value], byte_count: Value
+) -> None:
     """Fetches B before the wait for the kernel before, and leaves in `early` how many stages have it."""
     block, layout = b.block, b.block.layout
     with loop("early_step", T.min(early, work.steps)) as step, T.If(step < layout.decisions.stages):
         with T.Then():
-            _expect_boxes(block, block.full_barrier(step))
+            _expect_boxes(block, block.full_barrier(step), byte_count)
             stage = block.shared + u32(step * layout.stage_bytes)
             b.fetch(stage, block.full_barrier(step), work, fetched_in(step))
         with T.Else():
@@ -129,10 +131,19 @@ def _box_bytes(layout: Layout) -> int:
     return sum(tile.bytes * layout.halves_of(tile) for tile in boxed) + layout.scales_bytes
 
 
-def _expect_boxes(block: Block, barrier: Value, spared: Value = None) -> None:
-    if byte_count := _box_bytes(block.layout):
+def _expected_bytes(block: Block, work: Work, loaders: list["_Boxes"]) -> Value:
+    """Starts the loaders on a tile, and returns what TMA delivers to each of its stages."""
+    layout = block.layout
+    spared = sum(each.start(work) for each in loaders)
+    if layout.shares_diagonal:
+        spared += T.Select(work.left < work.top, 0, layout.b.bytes)
+    return register("byte_count", _box_bytes(layout) - spared)
+
+
+def _expect_boxes(block: Block, barrier: Value, byte_count: Value) -> None:
+    if _box_bytes(block.layout):
         with _one_thread(block):
-            hopper.mbarrier_expect(barrier, byte_count if spared is None else byte_count - spared)
+            hopper.mbarrier_expect(barrier, byte_count)
 
 
 def _one_thread(block: Block) -> AbstractContextManager[None]:
@@ -145,7 +156,7 @@ def _unless_shared(batch: Value, stride: Value) -> Value:
 
 
 class _Boxes:
-    """Fetches this block's part of a tile with TMA. What lies outside the matrix arrives as zeros."""
+    """Fetches this block's part of a tile with TMA. What lies outside the matrix is clipped, or is zeros."""
 
     def __init__(self, block: Block, tile: OperandTile) -> None:
         self.block, self._tile, d = block, tile, block.layout.decisions
@@ -155,6 +166,20 @@ class _Boxes:
         self._part, self._first_row = part, part * tile.box[1] if tile.parts > 1 else 0
         pattern = sum(1 << sharer * spacing for sharer in range(tile.sharers))
         self._receivers = u32(pattern) << u32(block.rank - part * spacing) if tile.sharers > 1 else None
+        self._map, self._has_rows = block.maps[tile.name], None
+
+    def start(self, work: Work) -> Value:
+        """Chooses the map for this block's part of a tile. Returns the bytes that clipping spares a stage."""
+        block, tile = self.block, self._tile
+        if not block.layout.clips(tile):
+            return 0
+        left = block.height - work.top if tile.name == "a" else block.width - work.left
+        is_lone = tile.name == "a" and block.layout.gemm.experts
+        rows = register("rows", 1 if is_lone else T.max(T.min(left, tile.rows), 0))
+        whole, edge = (T.reinterpret("uint64", block.maps[tile.name + end]) for end in ("", EDGE))
+        self._map = register("map", T.Select(rows - self._first_row < tile.box[1], edge, whole), "uint64")
+        self._has_rows = rows > self._first_row if block.layout.decisions.sharers > 1 else None
+        return (tile.rows - rows) * tile.row_bytes
 
     def fetch(self, stage: Value, barrier: Value, work: Work, step: Value) -> None:
         with _one_thread(self.block):
@@ -192,18 +217,25 @@ class _Boxes:
             target = stage + u32(layout.offsets["scales"] + index * layout.scale_bytes)
             copies.load_box(target, box, barrier, self._policy)
 
-    def _in_turn(self, step: Value) -> AbstractContextManager[None]:
+    @contextmanager
+    def _in_turn(self, step: Value) -> Iterator[None]:
+        """Encloses a step's loads, if they are this block's and it has any rows."""
         tile = self._tile
-        return (
-            when(T.truncmod(step, tile.sharers) == self._part) if tile.parts < tile.sharers else nullcontext()
-        )
+        with (
+            when(T.truncmod(step, tile.sharers) == self._part)
+            if tile.parts < tile.sharers
+            else nullcontext(),
+            nullcontext() if self._has_rows is None else when(self._has_rows),
+        ):
+            yield
 
     def _boxes(self, name: str, work: Work, step: Value, half: int) -> Iterator[copies.Box]:
         tile, layout, batch = self._tile, self.block.layout, work.matrix_of(name)
         row, column = layout.origin(tile, work, step, half)
         if batch is not None:
             batch = _unless_shared(batch, self.block.matrices[name].batch_stride)
-        tensor_map = self.block.maps[UP if half and layout.has_alternate_rows else name]
+        mapped = UP if half and layout.has_alternate_rows else name
+        tensor_map = self._map if mapped == tile.name else self.block.maps[mapped]
         if name == "b" and layout.gemm.b_parts:
             tensor_map, row = self._part_at(work.left, half)
         for slab in range(tile.slabs):

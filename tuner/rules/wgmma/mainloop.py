@@ -28,7 +28,9 @@ def accumulators_of(layout: Layout) -> list[list[Value]]:
 
 def empty_arrivals(layout: Layout) -> int:
     """Each consumer warp of the cluster arrives once. Under block scales, this block's do in each lane."""
-    of_a_warp = layout.decisions.sharers + (WARP_THREADS - 1) * layout.gemm.block_scales
+    of_a_warp = sharers = layout.decisions.sharers
+    if layout.gemm.block_scales:
+        of_a_warp = WARP_THREADS + sharers * (sharers > 1)
     return 4 * layout.sharing_consumers * of_a_warp
 
 
@@ -254,9 +256,8 @@ class _Promoted(_FromShared):
     def release(self, barrier: Value) -> None:
         """Each lane has read block scales, and the sanitizer takes no lane's word for another's reads."""
         if self.layout.gemm.block_scales:
-            block = self.block
-            hopper.mbarrier_arrive_by_lanes(barrier, block.lane, block.rank, self.layout.decisions.sharers)
-        else:
+            ptx("mbarrier.arrive.shared.b64", barrier, u32(1))
+        if not self.layout.gemm.block_scales or self.layout.decisions.sharers > 1:
             super().release(barrier)
 
     def finish(self) -> list[list[Value]]:
