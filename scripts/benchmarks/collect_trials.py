@@ -1,6 +1,7 @@
 """Collects trials that train the cost model: each wgmma kernel is compiled once and timed on many workloads.
 
     scripts/bench collect_trials collected.jsonl --seconds 480
+    scripts/bench collect_trials collected.jsonl --kinds quantised --workloads 60
     xz -9e < collected.jsonl > logs/h200-collected-trials.jsonl.xz
     tuner model train -o tuner/search/model.ubj.xz
 
@@ -20,7 +21,7 @@ from scripts.benchmarks.bulk_timing import (
     run_on_the_gpu,
     time_in_turn,
 )
-from scripts.benchmarks.varied_workloads import is_held_out, varied_workloads
+from scripts.benchmarks.varied_workloads import SETS, is_held_out, varied_workloads
 from tuner.rules.families import FAMILIES, unsupported
 from tuner.search.evolution import Evolution
 from tuner.search.model import CostModel
@@ -69,10 +70,14 @@ def collect(gemms, log, jobs, budget, count=SCHEDULES, seed=0):
 
 
 def run(arguments, machine, jobs, budget):
-    gemms = varied_workloads(arguments.workloads, arguments.seed, lambda gemm: not is_held_out(gemm))
+    gemms = varied_workloads(
+        arguments.workloads, arguments.seed, lambda gemm: not is_held_out(gemm), *SETS[arguments.kinds]
+    )
     runnable = [gemm for gemm in gemms if not unsupported(gemm, machine.gpu, FAMILIES.values())]
     return collect(runnable, Log(arguments.log, machine, "trial"), jobs, budget, seed=arguments.seed)
 
 
 if __name__ == "__main__":
-    run_on_the_gpu(argparse.ArgumentParser(description=__doc__.splitlines()[0]), WORKLOADS, run)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kinds", choices=SETS, default="dense")
+    run_on_the_gpu(parser, WORKLOADS, run)

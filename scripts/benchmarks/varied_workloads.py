@@ -31,6 +31,30 @@ DEEP = (8, 512), (32, 1024), (4096, 65536)
 SHALLOW = (512, 32768), (64, 4096), (64, 512)
 REGIMES = DECODING, MIDDLING, LARGE, DEEP, SHALLOW
 
+_LINEAR = {"dtype": "bfloat16", "b_layout": "nk"}
+_BLOCKS = {"b_dtype": "float8_e4m3fn", "block_scales": True, "quantise_a": True}
+_SERVED = {"constant_b": True, "a_prologue": "rms_norm+col_scale(bfloat16)", "epilogue": "swiglu"}
+_QUANTISED = (
+    {"b_dtype": "int4", "group_size": 128},
+    {"dtype": "float8_e4m3fn", "out_dtype": "bfloat16", "block_scales": True},
+    {"b_dtype": "mxfp4"},
+    _BLOCKS | {"constant_b": True},
+    {"b_dtype": "uint4", "group_size": 128, "zero_points": True} | _SERVED,
+    _SERVED,
+)
+_LAYER = {"experts": 2, "epilogue": "swiglu"}
+_EXPERTS = _LAYER, _LAYER | _BLOCKS, _LAYER | _QUANTISED[0], _LAYER | _QUANTISED[2]
+_FEW_TOKENS, _MANY_TOKENS = (((low, high), (256, 4096), (1024, 4096)) for low, high in ((1, 64), (64, 4096)))
+# Each set's kinds and regimes.
+SETS = {
+    "dense": (KINDS, REGIMES),
+    "quantised": (
+        [(_LINEAR | each, 128, 0) for each in _QUANTISED],
+        (DECODING, MIDDLING, DECODING, LARGE, DECODING),
+    ),
+    "experts": ([(_LINEAR | each, 256, 0) for each in _EXPERTS], (_FEW_TOKENS, _MANY_TOKENS, _FEW_TOKENS)),
+}
+
 
 def is_held_out(gemm):
     """By (N, K) alone, so that no seed's training workloads meet another seed's pools."""
@@ -59,4 +83,6 @@ def _drawn(columns, multiple, remainder, regime, random):
     n, k = (math.ceil(each / multiple) * multiple + remainder for each in (n, k))
     if columns.get("a_layout") == "km" or random.random() < 0.5:
         m = math.ceil(m / 8) * 8
+    if "experts" in columns:
+        return Gemm(m, n, k, **columns | {"experts": size(8, 128), "top_k": size(2, 8), "chain": k})
     return Gemm(m, n, k, **columns | ({"batch": size(2, 128)} if "batch" in columns else {}))

@@ -19,7 +19,7 @@ from scripts.benchmarks.bulk_timing import (
 )
 from scripts.benchmarks.collect_trials import WORKLOADS, collect
 from scripts.benchmarks.search_pools import FINALISTS, save, search, search_all
-from scripts.benchmarks.varied_workloads import KINDS, is_held_out, varied_workloads
+from scripts.benchmarks.varied_workloads import KINDS, SETS, is_held_out, varied_workloads
 from tests.support.fake_jobs import MACHINE, FakeJobs, made_up_us
 from tests.support.schedules import mma, wgmma
 from tuner.api.model import evaluate
@@ -70,6 +70,17 @@ def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
         assert pool.times_us == {each: rounded(made_up_us(pool.gemm, each)) for each in pool.times_us}
     assert len(built) <= 36
     assert max(Counter(each for each in built if each.rule == "wgmma").values()) == 1
+
+
+@pytest.mark.parametrize("name", ["quantised", "experts"])
+def test_quantised_weights_and_expert_layers_give_trials_too(tmp_path, name):
+    kinds, regimes = SETS[name]
+    gemms = varied_workloads(len(kinds) * len(regimes), 0, bool, kinds, regimes)
+    assert not any(unsupported(gemm, MACHINE.gpu, FAMILIES.values()) for gemm in gemms)
+    assert (
+        collect(gemms[:1], Log(path := tmp_path / "log", MACHINE, "trial"), FakeJobs(), Budget(None), 8) == 0
+    )
+    assert [len(pool.samples) for pool in read_pools([path]).searched] == [8]
 
 
 def test_odd_rows_give_trials_of_both_families_on_no_pair_that_is_held_out(tmp_path):

@@ -33,7 +33,7 @@ from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm
 
 NVRTC_VERSION = metadata.version("nvidia-cuda-nvrtc")
-DEFAULTS = {"mma": mma().as_dict(), "wgmma": wgmma(0, 0, 0, 0).as_dict()}
+DEFAULTS = {"mma": mma().as_dict(), "wgmma": wgmma(0, 0, 0, 0, clip_rows=0).as_dict()}
 PLAIN = {
     "plain": Gemm(200, 216, 528),
     "plain-bfloat16": Gemm(200, 216, 528, "bfloat16", b_layout="nk", out_dtype="float32"),
@@ -127,7 +127,8 @@ def _wgmma_cases():
     for label, gemm in _kinds(208, 416, 1040).items():
         yield from (KernelCase(label, gemm, each) for each in wgmma_schedules(gemm, TARGETS["h100"]))
     for turn, (label, gemm) in enumerate(PLAIN.items()):
-        yield from (KernelCase(label, gemm, each) for each in wgmma_variety(gemm.dtype)[turn :: len(PLAIN)])
+        variety = wgmma_variety(gemm.dtype)[turn :: len(PLAIN)]
+        yield from (KernelCase(label, gemm, each.but(clip_rows=clip)) for each in variety for clip in (0, 1))
     for label, gemm in ODD.items():
         yield from (KernelCase(label, gemm, each) for each in wgmma_for_any_rows(gemm))
     constant = Gemm(200, 216, 1040, b_layout="nk", constant_b=True)

@@ -123,6 +123,12 @@ def test_a_record_is_tuned_for_the_m_nearby_that_need_as_many_tiles(m, family, s
     assert [span for span in table(planned(at(m, None), family, schedule)) if span[3]] == [(m, m, m, True)]
 
 
+def test_a_folded_norm_is_not_tuned_for_more_rows():
+    record = planned(at(2, 1.0), "wgmma", schedule := wgmma(16, 64, 64, 4))
+    folded = replace(record, schedule=schedule.but(fold_norm=1))
+    assert [span for span in table(folded) if span[3]] == [(1, 2, 2, True)]
+
+
 def test_of_two_records_the_one_with_the_same_launch_serves_between_them():
     small, large = wgmma(16, 64, 64, 4, swap=1), wgmma(32, 64, 64, 4, swap=1)
     assert table(planned(at(9, 1.0), "wgmma", small), planned(at(64, 1.5), "wgmma", large)) == [

@@ -155,7 +155,7 @@ def test_a_shape_that_it_rules_out_is_unsupported_and_the_others_are_tuned(db):
 @pytest.mark.parametrize(
     ("columns", "options", "message"),
     [
-        ({}, {"fix": "stage=4"}, "Did you mean stages.*mma has any_pitch, .*wgmma has cluster_k, "),
+        ({}, {"fix": "stage=4"}, "Did you mean stages.*mma has any_pitch, .*wgmma has clip_rows, "),
         ({}, {"fix": ["stages"]}, "NAME=VALUE"),
         ({}, {"fix": 4}, "NAME=VALUE"),
         ({}, {"fix": {"stages": 2.5}}, "stages must be fixed at a whole number"),

@@ -66,7 +66,7 @@ NORMS_AND_PARTS = [
 _FOLD = {"fold_norm": 1, "dependent_launch": 1}
 FOLDED_NORMS = [
     (
-        Gemm(11, 384, 1280, "bfloat16", b_parts="192+96+96", a_prologue=NORM, constant_b=True, **NK),
+        Gemm(11, 384, 1280, "bfloat16", b_parts="192+128+64", a_prologue=NORM, constant_b=True, **NK),
         wgmma(16, 32, 128, 4, early_steps=8, stagger=3, store=Store.PAIRS, low_latency=1, **_FOLD),
     ),
     (

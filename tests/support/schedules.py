@@ -10,7 +10,8 @@ from tuner.workload import byte_width
 
 
 def wgmma(tile_m, tile_n, tile_k, stages, **decisions):
-    return WgmmaDecisions(tile_m, tile_n, tile_k, stages, **decisions).schedule
+    """It clips rows, as every searched schedule does."""
+    return WgmmaDecisions(tile_m, tile_n, tile_k, stages, **{"clip_rows": 1} | decisions).schedule
 
 
 def mma(**decisions):

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+FOLD_NORM = "fold_norm"  # the decision by which a product normalises A itself, with no first kernel
+
 
 @functools.lru_cache(maxsize=4096)
 def _pair(name: str, value: int) -> tuple[str, int]:
@@ -27,6 +29,10 @@ class Schedule:
 
     def but(self, **changes: int) -> "Schedule":
         return Schedule.of(self.rule, self.as_dict() | changes)
+
+    @property
+    def folds_norm(self) -> bool:
+        return (FOLD_NORM, 1) in self.decisions
 
     def to_json(self) -> dict[str, Any]:
         return {"rule": self.rule, **self.as_dict()}

@@ -206,6 +206,7 @@ def _nearby(lenders: Sequence[Record]) -> Iterator[range]:
     for place, record in enumerate(lenders):
         m, lowest = record.gemm.m, lenders[place - 1].gemm.m + 1 if place else 1
         stop = min(ceil_div(m, _FRAGMENT_ROWS) * _FRAGMENT_ROWS, MAX_SIZE) + 1
+        stop = m + 1 if record.schedule.folds_norm else stop  # each row takes it longer
         stop = min(stop, lenders[place + 1].covered_m.start) if place + 1 < len(lenders) else stop
         below, over = range(lowest, record.covered_m.start), range(m + 1, stop)
         if (below or over) and record.status is Status.MEASURED and (tiles_at := _tile_counter(record)):

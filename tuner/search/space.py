@@ -11,7 +11,7 @@ from random import Random
 from tuner.hardware import Gpu
 from tuner.measure.floor import is_power_limited
 from tuner.plan import Schedule, ceil_div
-from tuner.rules.activations.family import FOLD_NORM
+from tuner.plan.schedule import FOLD_NORM
 from tuner.rules.composition import SECOND_PREFIX
 from tuner.rules.experts import decisions as layer
 from tuner.rules.families import family_of

@@ -39,6 +39,7 @@ def parts():
         yield from (with_ragged_tiles(gemm, each) for each in wgmma_variety(gemm.dtype)[turn :: len(PLAIN)])
     for gemm in Gemm(70, 135, 202), Gemm(45, 68, 301, "int8"):
         yield from ((gemm, each) for each in wgmma_for_any_rows(gemm)[:2])
+    yield with_ragged_tiles(PLAIN[1], wgmma(64, 32, 64, 3, cluster_m=2, clip_rows=0))
     constant = Gemm(40, 264, 720, b_layout="nk", constant_b=True)
     yield from ((constant, each) for each in wgmma_early_loads()[1::2])
 

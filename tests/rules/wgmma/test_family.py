@@ -193,7 +193,9 @@ def test_the_widest_tiles_displace_no_seed(monkeypatch):
 
 def test_a_schedule_stored_before_a_decision_existed_gets_its_default():
     older = Schedule.of("wgmma", {"tile_m": 64, "tile_n": 32, "tile_k": 64, "stages": 4})
-    assert WGMMA.completed(older) == wgmma(64, 32, 64, 4, cluster_k=1, split_k=1, residents=1, store=0)
+    assert WGMMA.completed(older) == wgmma(
+        64, 32, 64, 4, cluster_k=1, split_k=1, residents=1, store=0, clip_rows=0
+    )
 
 
 def test_changed_decisions_equal_those_that_are_made_anew():

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tuner.hardware import Gpu
 from tuner.plan import Call, Guard, Plan, Schedule
+from tuner.plan.schedule import FOLD_NORM
 from tuner.rules.activations.launch import Preparation
 from tuner.rules.composition import Wrapped, substituted
 from tuner.rules.family import Footprint, Knobs, Program
@@ -14,8 +15,6 @@ from tuner.workload import Gemm
 
 if TYPE_CHECKING:
     from tvm.s_tir import Trace
-
-FOLD_NORM = "fold_norm"  # the decision by which a family's product normalises A itself
 
 
 class WithFirstKernel(Wrapped):
@@ -55,7 +54,7 @@ class WithFirstKernel(Wrapped):
 
 
 def _product_under(gemm: Gemm, schedule: Schedule) -> Gemm:
-    return _product_of(gemm, gemm.is_normalised and (FOLD_NORM, 1) in schedule.decisions)
+    return _product_of(gemm, schedule.folds_norm)
 
 
 def _product_of(gemm: Gemm, folds: bool = False) -> Gemm:

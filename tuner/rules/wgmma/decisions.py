@@ -92,6 +92,8 @@ class Decisions(RuleDecisions):
     mirror: int = knob(0, SWITCH, lambda gemm, _: range(1 + gemm.symmetric))
     # The consumers normalise their own rows of A, in place of a first kernel.
     fold_norm: int = knob(0, SWITCH, space.norm_folds)
+    # Rows past a matrix are left out. A record also serves other M than it was timed at, so searches set it.
+    clip_rows: int = knob(0, SWITCH, (1,))
 
     @property
     def slices(self) -> int:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class WgmmaFamily(Family):
     name = RULE
-    version = 4
+    version = 3
     decisions = Decisions
     for_any_rows: Mapping[str, int] = {
         "load_a": Load.REPACKED,

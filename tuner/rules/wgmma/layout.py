@@ -161,7 +161,7 @@ class Layout:
         Such rows of a stage keep what they had, which reaches only results that are not stored.
         """
         gemm, d = self.gemm, self.decisions
-        if tile.load == Load.COPIES or not tile.k_contiguous:
+        if not d.clip_rows or tile.load == Load.COPIES or not tile.k_contiguous:
             return False
         if tile.name == "a":
             return not gemm.experts or bool(unsorted_slots(gemm))

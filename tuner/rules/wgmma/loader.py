@@ -137,7 +137,8 @@ def _expected_bytes(block: Block, work: Work, loaders: list["_Boxes"]) -> Value:
     spared = sum(each.start(work) for each in loaders)
     if layout.shares_diagonal:
         spared += T.Select(work.left < work.top, 0, layout.b.bytes)
-    return register("byte_count", _box_bytes(layout) - spared)
+    byte_count = _box_bytes(layout) - spared
+    return register("byte_count", byte_count) if any(map(layout.clips, layout.operands)) else byte_count
 
 
 def _expect_boxes(block: Block, barrier: Value, byte_count: Value) -> None:

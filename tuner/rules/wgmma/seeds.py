@@ -206,6 +206,7 @@ class _Seeds:
                 choices["group_m"], key=lambda group: abs(group * d.tile_m * d.cluster_m - WAVE_ROWS)
             ),
             dependent_launch=1,
+            clip_rows=1,
             promotion=256 if self._streams_from_memory else 128,
             early_steps=min(steps for steps in choices["early_steps"] if steps >= stages) if is_early else 0,
             stagger=self._stagger(d),
