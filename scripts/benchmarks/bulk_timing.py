@@ -87,7 +87,7 @@ def rounded(time_us):
 
 def kernel_class(gemm):
     """Workloads of one class get the same wgmma kernel from a schedule that is legal for both."""
-    if gemm.is_gated or gemm.is_quantised or gemm.chain:
+    if gemm.is_gated or gemm.is_quantised or gemm.chain or gemm.quantise_a or gemm.is_normalised:
         return gemm
     rows = (gemm.a.columns, gemm.dtype), (gemm.b.columns, gemm.dtype), (gemm.n, gemm.out_dtype)
     alignments = (math.gcd(length * byte_width(dtype), 16) for length, dtype in rows)

@@ -61,6 +61,11 @@ def test_workloads_of_one_class_really_share_a_kernel(kind):
     assert source_of(first.gemm, schedule, H100) == source_of(second.gemm, schedule, H100)
 
 
+@pytest.mark.parametrize("columns", [{"a_prologue": "rms_norm"}, {"b_dtype": "e4m3", "quantise_a": True}])
+def test_a_first_kernel_is_not_shared_with_another_k(columns):
+    assert len({kernel_class(Gemm(16, 512, k, b_layout="nk", **columns)) for k in (512, 1024)}) == 2
+
+
 def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
     built, path = [], tmp_path / "trials.jsonl"
     assert collect(GEMMS, Log(path, MACHINE, "trial"), FakeJobs(built.append), Budget(None), 24) == 0
