@@ -85,6 +85,7 @@ bool can_run(Thread& thread) {
   if (thread.state == State::at_barrier) return *thread.phase != thread.awaited_phase;
   if (thread.state == State::at_mbarrier)
     return select(thread), has_ended(*thread.mbarrier, thread.awaited_phase);
+  if (thread.state == State::at_predecessor) return !cluster.predecessor_runs;
   return thread.state == State::ready;
 }
 
@@ -178,7 +179,11 @@ void run_to_end() {
     if (moved) continue;
     for (Thread& thread : threads)
       if (thread.state == State::yielding) thread.state = State::ready, moved = true;
-    if (!moved) report_deadlock();
+    if (moved) continue;
+    // The kernel before ends as late as it can, so that whatever does not wait for it is seen.
+    const auto waits = [](const Thread& each) { return each.state == State::at_predecessor; };
+    if (std::none_of(threads.begin(), threads.end(), waits)) report_deadlock();
+    cluster.predecessor_runs = false;
   }
 }
 

@@ -129,7 +129,10 @@ void copy_async(unsigned target, uint64_t source, int bytes, int source_bytes) {
 void commit_copies_group() { current->copies.commit(); }
 void wait_for_copies(unsigned pending_groups) { current->copies.wait(pending_groups); }
 void fence_async_proxy() { ++current->block->proxy_fences; }
-void wait_for_predecessor() { cluster.predecessor_runs = false, holds_successor |= !cluster.has_released; }
+void wait_for_predecessor() {
+  if (cluster.predecessor_runs) pause_at(State::at_predecessor);
+  holds_successor |= !cluster.has_released;
+}
 void release_successor() { cluster.has_released = true; }
 
 // The compiler's sanitizers make a kernel call these at every access through a pointer, and on overflow.

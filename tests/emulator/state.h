@@ -57,7 +57,7 @@ struct Block {
   alignas(1024) char shared[kMaxSharedBytes];
 };
 
-enum class State { ready, at_warp, at_barrier, at_mbarrier, yielding, done };
+enum class State { ready, at_warp, at_barrier, at_mbarrier, at_predecessor, yielding, done };
 struct Thread;
 using WarpOperation = void (*)(Thread* lanes);
 
