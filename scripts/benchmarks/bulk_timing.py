@@ -13,6 +13,8 @@ from tuner.api.threads import running
 from tuner.database import Failure, Outcome
 from tuner.errors import CudaError, InputError, TunerError
 from tuner.jobs import LocalJobs
+from tuner.rules.wgmma.decisions import Decisions
+from tuner.rules.wgmma.layout import Layout
 from tuner.search.budget import Budget
 from tuner.search.features import features_of
 from tuner.search.pools import POOL_VERSION, stored_schedule
@@ -86,12 +88,20 @@ def rounded(time_us):
 
 
 def kernel_class(gemm):
-    """Workloads of one class get the same wgmma kernel from a schedule that is legal for both."""
+    """Workloads of one class get the same wgmma kernel from a schedule, if it clips B in both or neither."""
     if gemm.is_gated or gemm.is_quantised or gemm.chain or gemm.quantise_a or gemm.is_normalised:
         return gemm
     rows = (gemm.a.columns, gemm.dtype), (gemm.b.columns, gemm.dtype), (gemm.n, gemm.out_dtype)
     alignments = (math.gcd(length * byte_width(dtype), 16) for length, dtype in rows)
     return tuple((gemm.options() | {"batch": gemm.batch > 1}).items()), *alignments
+
+
+def _clips_b(gemm, schedule):
+    """Only where workloads share a class can they differ in this."""
+    if schedule.rule != "wgmma" or kernel_class(gemm) is gemm:
+        return False
+    layout = Layout(gemm, Decisions.of(schedule))
+    return layout.clips(layout.b)
 
 
 class BuildCache:
@@ -102,14 +112,17 @@ class BuildCache:
 
     def build(self, gemm, schedule):
         builds = self._builds[kernel_class(gemm) if schedule.rule == "wgmma" else gemm]
-        if schedule not in builds:
-            builds[schedule] = self._jobs.build(gemm, schedule)
-        return builds[schedule]
+        if (key := (schedule, _clips_b(gemm, schedule))) not in builds:
+            builds[key] = self._jobs.build(gemm, schedule)
+        return builds[key]
 
     def shared_with(self, gemm):
         """Those that are built, or may yet be."""
-        builds = self._builds[kernel_class(gemm)].items()
-        return [each for each, build in builds if not (build.done() and isinstance(build.result(), Failure))]
+        return [
+            each
+            for (each, clips_b), build in self._builds[kernel_class(gemm)].items()
+            if clips_b == _clips_b(gemm, each) and not (build.done() and isinstance(build.result(), Failure))
+        ]
 
     def cancel(self):
         for builds in self._builds.values():

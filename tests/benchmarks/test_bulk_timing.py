@@ -66,6 +66,14 @@ def test_a_first_kernel_is_not_shared_with_another_k(columns):
     assert len({kernel_class(Gemm(16, 512, k, b_layout="nk", **columns)) for k in (512, 1024)}) == 2
 
 
+def test_a_kernel_that_clips_b_is_shared_only_where_n_cuts_a_tile():
+    cache, schedule = BuildCache(FakeJobs()), wgmma(64, 64, 64, 4)
+    whole, ragged, other = (Gemm(16, n, 512, b_layout="nk") for n in (512, 520, 536))
+    first = cache.build(ragged, schedule)
+    assert (cache.shared_with(whole), cache.shared_with(other)) == ([], [schedule])
+    assert cache.build(other, schedule) is first is not cache.build(whole, schedule)
+
+
 def test_collecting_reuses_kernels_and_gives_trials_that_train(tmp_path):
     built, path = [], tmp_path / "trials.jsonl"
     assert collect(GEMMS, Log(path, MACHINE, "trial"), FakeJobs(built.append), Budget(None), 24) == 0
