@@ -1,14 +1,18 @@
 """Times the lookups in a database of a million trials. It needs no GPU.
 
     scripts/bench large_database --db large.db --shapes 1000
+    scripts/bench large_database --db many.db --shapes 5000 --trials 100000 --comparisons --commands
 
-A missing database is made first, from real schedules and kernels.
+A missing database is made first, from real schedules and kernels. With `--commands`, each row is a whole
+process, with its start-up, its printing and any compiler that it runs.
 """
 
 import argparse
 import itertools
 import json
 import lzma
+import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -41,13 +45,13 @@ def logged_schedules():
         return list(dict.fromkeys(row.schedule for row in rows))
 
 
-def make(path, shapes, trials, schedules):
+def make(path, shapes, trials, schedules, comparisons=False):
     """Each shape has a record of each family, and no two records share a binary or a plan.
 
     The oldest trial is another GPU's, which is the worst case for finding a GPU's newest.
     """
     with tempfile.TemporaryDirectory() as folder, Database(released(1, Path(folder, "db"))) as database:
-        models = database.records()
+        models, (comparison,) = database.records(), database.latest_comparisons().values()
     with Database(path, create=True) as database, (tables := database.tables).transaction():
         trial = Trial(GEMM, A100, models[0].schedule, models[0].environment, Outcome.TIMED, 9.0)
         tables.insert("trials", tables.context(trial) | columns.of_trial(trial))
@@ -64,6 +68,9 @@ def make(path, shapes, trials, schedules):
                 kernel = replace(model.kernel, cubin=model.kernel.cubin + str(number).encode(), plan=plan)
                 schedule = next(turns[model.schedule.rule])
                 tables.insert_record(replace(model, gemm=trial.gemm, schedule=schedule, kernel=kernel))
+            if comparisons:
+                data = json.dumps(comparison | {"workload": json.loads(trial.gemm.key)})
+                tables.insert("comparisons", tables.subject(trial.gemm, trial.gpu) | {"data": data})
 
 
 def in_database(read):
@@ -104,15 +111,60 @@ def seconds(name, path):
     return time.perf_counter() - wall, time.thread_time() - processor
 
 
+LAYER = f"torch.nn.Sequential(torch.nn.Linear({GEMM.k}, {GEMM.n}, dtype=torch.half, device='meta'))"
+# Python's arguments. Each prints to a file of its own name, and may read what an earlier one has written.
+COMMANDS = {
+    "python": "-c pass",
+    "import tuner": "-c 'import tuner'",
+    "tuner --version": "-m tuner --version",
+    "tuner shapes": "-m tuner shapes llm",
+    "reading the file": """-c 'import hashlib; hashlib.file_digest(open("db", "rb"), "sha256")'""",
+    "tuner.load": """-c 'import tuner; tuner.load("db")'""",
+    "import torch": "-c 'import torch'",
+    "tuner.torch.apply": f"""-c "import torch, tuner; tuner.torch.apply({LAYER}, 'db')" """,
+    "import tvm.relax": "-c 'import tvm.relax'",
+    "tuner.relax.Database": """-c 'import tuner.relax; tuner.relax.Database("db")'""",
+    "tuner show": f"-m tuner show {gemm_at(1).size_text} --db db",
+    "tuner db list": "-m tuner db list --db db",
+    "tuner db verify": "-m tuner db verify --db db",
+    "tuner db export": "-m tuner db export --db db",
+    "tuner db import": "-m tuner db import 'tuner db export' --db imported.db",
+    "tuner db merge": "-m tuner db merge db --db merged.db",
+    "tuner export": "-m tuner export db -o bundle",
+    "tuner.load of a bundle": """-c 'import tuner; tuner.load("bundle")'""",
+    "tuner report --stored --html": "-m tuner report --stored --db db --html page.html",
+    "tuner report --stored --m": "-m tuner report --stored --db db --m 1..800",
+}
+
+
+def command_rows(path, names):
+    """A process's memory counts from this one's, so the smallest figures are too high."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "db").symlink_to(path.resolve())
+        for name in names:
+            with Path(folder, name).open("w") as output:
+                command = [sys.executable, *shlex.split(COMMANDS[name])]
+                with subprocess.Popen(command, cwd=folder, stdout=output) as process:
+                    _, status, usage = os.wait4(process.pid, 0)
+            figures = {"processor_s": usage.ru_utime + usage.ru_stime, "peak_mb": usage.ru_maxrss // 1024}
+            yield {"command": name, "status": os.waitstatus_to_exitcode(status), **figures}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--db", type=Path, required=True)
     parser.add_argument("--shapes", type=int, default=1000)
     parser.add_argument("--trials", type=int, default=1_000_000)
     parser.add_argument("--only", choices=LOOKUPS)
+    parser.add_argument("--comparisons", action="store_true", help="give each new shape a report's result")
+    parser.add_argument("--commands", nargs="*", choices=COMMANDS, metavar="NAME", help="default: all")
     options = parser.parse_args()
     if not options.db.exists():
-        make(options.db, options.shapes, options.trials, logged_schedules())
+        make(options.db, options.shapes, options.trials, logged_schedules(), options.comparisons)
+    if options.commands is not None:
+        for row in command_rows(options.db, options.commands or COMMANDS):
+            print(json.dumps(row), flush=True)
+        return
     if options.only:
         print(json.dumps(seconds(options.only, options.db)))
         return

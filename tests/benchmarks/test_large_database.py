@@ -16,3 +16,11 @@ def test_each_lookup_finds_its_rows_and_none_scans_the_trials(tmp_path):
         plans = [str([*map(tuple, connection.execute(f"EXPLAIN QUERY PLAN {each}"))]) for each in statements]
     assert ("trials_by_workload" in plans[0], "trials_by_gpu" in plans[1]) == (True, True)
     assert "TEMP B-TREE" not in plans[1]
+
+
+def test_a_command_is_timed_in_a_process_of_its_own_on_the_database(tmp_path):
+    large_database.make(path := tmp_path / "large.db", shapes=3, trials=3, schedules=[FAST], comparisons=True)
+    with Database(path) as database:
+        assert [gemm.m for gemm, _ in database.latest_comparisons()] == [16, 32, 48]
+    bare, load = large_database.command_rows(path, ["python", "tuner.load"])
+    assert bare["status"] == load["status"] == 0 < bare["processor_s"] < load["processor_s"]

@@ -1,5 +1,6 @@
 """Makes a report's comparisons: by measuring, or from what a database holds."""
 
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 from tuner.api.machine import Machine
 from tuner.database import Database, Failure, Record, Status, Trial, best_records
 from tuner.database.failures import CORRUPTING
-from tuner.database.rows import families_of
+from tuner.database.rows import families_of, grouped
 from tuner.errors import DatabaseError, MissingRecordError, TunerError
 from tuner.hardware import Gpu, names_gpu
 from tuner.measure.device_lock import DeviceLock
@@ -52,18 +53,21 @@ class Reporter:
             Catalogue(records, str(database.path), allow_predicted, database.safe_records())
             for allow_predicted in (False, True)
         )
-        self._records, self._any_m = self._catalogue.records, any_m
+        self._by_sizes = grouped(self._catalogue.records, lambda record: (record.gemm.n, record.gemm.k))
+        self._any_m = any_m
         self._cutlass: cutlass.CutlassBuild | None = None
         self._cutlass_absence = "it is not built"
+        self._compared: dict[tuple[Gemm, str], list[int]] | None = None  # the M with a stored comparison
 
     def sizes_of(self, family: Gemm, sampling: Sampling) -> dict[Gemm, bool]:
         """Returns the rows that stand for the ranges, and whether each is timed in bursts only."""
         if family.only_m:
             return {replace(family, m=family.only_m): False}
         # A call may also be served from a family with fewer promises.
-        related = families_of(r for r in self._records if (r.gemm.n, r.gemm.k) == (family.n, family.k))
+        alike = self._by_sizes.get((family.n, family.k), [])
+        related = families_of(alike)
         edges = {span.last_m for records in related.values() for span in spans_of(records)}
-        tuned = [record.gemm.m for record in self._records if record.gemm.any_m == family]
+        tuned = [record.gemm.m for record in alike if record.gemm.any_m == family]
 
         def record_m(m: int) -> int | None:
             with suppress(MissingRecordError):
@@ -77,11 +81,11 @@ class Reporter:
 
     def stored_sizes_of(self, family: Gemm, sampling: Sampling) -> list[Gemm]:
         """Returns each M of the ranges that a report has timed; or, with none, those that one would."""
-        found = {
-            gemm.m
-            for gemm, gpu_key in self._database.latest_comparisons()
-            if gpu_key == self._gpu.key and sampling.covers(gemm.m) and gemm.any_m == family
-        }
+        if self._compared is None:
+            self._compared = defaultdict(list)
+            for gemm, gpu_key in self._database.latest_comparisons():
+                self._compared[gemm.any_m, gpu_key].append(gemm.m)
+        found = set(filter(sampling.covers, self._compared[family, self._gpu.key]))
         if family.only_m or not found:
             return list(self.sizes_of(family, sampling))
         return [replace(family, m=m) for m in sorted(found.union(sampling.single_m))]
@@ -242,7 +246,7 @@ class Reporter:
         return Comparison(gemm, self._gpu, str(status), entries, search=search, record_m=record_m)
 
     def _finished(self, comparison: Comparison) -> Comparison:
-        comparison = self._with_profiled(comparison)
+        comparison, self._compared = self._with_profiled(comparison), None
         try:
             self._database.add_comparison(comparison.gemm, self._gpu, comparison.to_json())
         except DatabaseError as error:

@@ -1,6 +1,7 @@
 """Arguments and terminal output. A command that fails ends with one line for the cause, and a status."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
@@ -14,9 +15,11 @@ from tuner.requirements import naming_missing_packages
 
 VERSION_LINE = f"tuner {tuner.__version__}"
 FAILED, BAD_INPUT = 1, 2
+_OBJECTS_TO_A_COLLECTION = 100_000  # imports and a database's rows make many, and hardly a cycle among them
 
 
 def main() -> None:
+    gc.set_threshold(_OBJECTS_TO_A_COLLECTION)
     with reporting_errors():
         try:
             app = importlib.import_module("tuner.cli.app")

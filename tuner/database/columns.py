@@ -52,6 +52,12 @@ def selection(table: str) -> str:
     return f"'{table}' AS origin, *, {', '.join(others)} FROM {table}"
 
 
+@functools.lru_cache(maxsize=8192)
+def key_of(value: Gemm | Gpu | Schedule) -> str:
+    """Its key, which many rows share, and which takes longer to make than a row takes to store."""
+    return value.key
+
+
 def of_trial(trial: Trial) -> dict[str, Any]:
     rules = " ".join(trial.rules)
     return {"outcome": trial.outcome, "time_us": trial.time_us, "detail": trial.detail, "rules": rules}
@@ -149,7 +155,7 @@ class _LazyRecord(Record):
 
     @functools.cached_property
     def kernel(self) -> Kernel:
-        if (kernel := kernels.unpack(*vars(self)["packed"])) is NO_KERNEL:
+        if (kernel := kernels.still_packed(*vars(self)["packed"])) is NO_KERNEL:
             raise DatabaseError("the database is damaged: a kernel fails its checksum")
         return kernel
 

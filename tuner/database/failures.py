@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tuner.database import columns
 from tuner.database.locations import MANIFEST
 from tuner.database.rows import Outcome, Record, Status, Trial
-from tuner.database.schema import FAILED_ON_GPU
+from tuner.database.schema import FAILED_ON_GPU, SUBJECT_KEYS
 from tuner.database.tables import Tables
 from tuner.plan import Schedule
 from tuner.workload import Gemm
@@ -122,8 +122,7 @@ def misdated(tables: Tables) -> set[tuple[str, str]]:
     is_bundled = tables.path.resolve().with_name(MANIFEST).is_file()
     if not (is_bundled or tables.run(f"SELECT 1 FROM records WHERE trials AND {_UNTRIED} LIMIT 1")):
         return set()
-    keys = "(SELECT key FROM workloads WHERE id = workload), (SELECT key FROM gpus WHERE id = gpu)"
-    return set(map(tuple, tables.run(f"SELECT {keys} FROM records WHERE {_UNTRIED}")))
+    return set(map(tuple, tables.run(f"SELECT {SUBJECT_KEYS} FROM records WHERE {_UNTRIED}")))
 
 
 def clear_false_dates(tables: Tables) -> None:

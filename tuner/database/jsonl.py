@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from tuner.database.checks import DATE, is_text, require, typed
-from tuner.database.columns import gemm_of
+from tuner.database.columns import gemm_of, key_of
 from tuner.database.comparison import Comparison
 from tuner.database.rows import NO_KERNEL, Environment, Outcome, Record, Row, Status, StoredComparison, Trial
 from tuner.database.store import Database
@@ -25,7 +25,7 @@ def json_lines(database: Database, complain: Callable[[str], None] = warnings.wa
 
 
 def _to_json(row: Row) -> dict[str, Any]:
-    subject = {"workload": json.loads(row.gemm.key), "gpu": vars(row.gpu)}
+    subject = {"workload": json.loads(key_of(row.gemm)), "gpu": vars(row.gpu)}
     if isinstance(row, StoredComparison):
         return {"kind": "comparison", **subject, "data": row.data}
     context = {**subject, "environment": vars(row.environment), "schedule": row.schedule.to_json()}

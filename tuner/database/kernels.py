@@ -1,20 +1,48 @@
 """A record's binary and launch plan as columns, with their checksums."""
 
+import functools
 import hashlib
 import operator
 import sqlite3
+import weakref
 import zlib
 from typing import Any
 
 from tuner.database.rows import NO_KERNEL
-from tuner.plan import Kernel
-from tuner.plan.storage import plan_from_json, plan_to_json
+from tuner.plan import Kernel, Plan
+from tuner.plan.storage import PLAN_VERSION, plan_from_json, plan_to_json
 
-PACKED = operator.itemgetter("cubin", "plan", "checksum", "plan_checksum")
+_COLUMNS = "cubin", "plan", "checksum", "plan_checksum"
+PACKED = operator.itemgetter(*_COLUMNS)
 _PURPOSE = operator.itemgetter("workload_key", "schedule", "status")
+_CURRENT_PLAN = f'{{"version":{PLAN_VERSION},'
+_PLANS_IN_USE = weakref.WeakValueDictionary[str, Plan]()  # by checksum
+
+
+class _StoredKernel(Kernel):
+    """A kernel that decodes each part at its first use, and is stored again as it was read."""
+
+    @functools.cached_property
+    def cubin(self) -> bytes:
+        return zlib.decompress(vars(self)["packed"]["cubin"])
+
+    @functools.cached_property
+    def plan(self) -> Plan:
+        text, checksum = (vars(self)["packed"][name] for name in ("plan", "plan_checksum"))
+        return _PLANS_IN_USE.get(checksum) or _PLANS_IN_USE.setdefault(checksum, plan_from_json(text))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Kernel):
+            return NotImplemented
+        is_same_row = "packed" in vars(self) and vars(self)["packed"] == vars(other).get("packed")
+        return is_same_row or (self.cubin, self.plan) == (other.cubin, other.plan)
+
+    __hash__ = Kernel.__hash__
 
 
 def pack(kernel: Kernel) -> dict[str, Any]:
+    if (packed := vars(kernel).get("packed")) and packed["plan"].startswith(_CURRENT_PLAN):
+        return dict(packed)
     plan = plan_to_json(kernel.plan)
     checksums = {"checksum": _checksum(kernel.cubin), "plan_checksum": _checksum(plan.encode())}
     return {"cubin": zlib.compress(kernel.cubin), "plan": plan, **checksums}
@@ -34,14 +62,24 @@ def passes_crc(row: sqlite3.Row) -> bool:
         return False
 
 
-def unpack(compressed: bytes, plan: str, checksum: str, plan_checksum: str) -> Kernel:
+def unpack(*packed: Any) -> Kernel:
     """The kernel of a row's `PACKED` columns, or `NO_KERNEL` if it is damaged."""
+    kernel = still_packed(*packed)
+    return kernel if kernel is NO_KERNEL else Kernel(kernel.cubin, kernel.plan)
+
+
+def still_packed(compressed: bytes, plan: str, checksum: str, plan_checksum: str) -> Kernel:
+    """As `unpack`, but only the checksums are read at once."""
     try:
         cubin = zlib.decompress(compressed)
         is_sound = (_checksum(cubin), _checksum(plan.encode())) == (checksum, plan_checksum)
     except (zlib.error, TypeError, AttributeError, UnicodeError):  # or a column is missing, or is no text
         return NO_KERNEL
-    return Kernel(cubin, plan_from_json(plan)) if is_sound else NO_KERNEL
+    if not is_sound:
+        return NO_KERNEL
+    kernel = object.__new__(_StoredKernel)
+    vars(kernel)["packed"] = dict(zip(_COLUMNS, (compressed, plan, checksum, plan_checksum), strict=True))
+    return kernel
 
 
 def _checksum(data: bytes) -> str:

@@ -24,6 +24,7 @@ _CONTEXT = """
 """
 # SQLite uses a partial index only for a query that repeats its condition. A damaged outcome meets this one.
 FAILED_ON_GPU = "outcome NOT IN ('timed', 'build_failed', 'rejected', 'aborted')"
+SUBJECT_KEYS = "(SELECT key FROM workloads WHERE id = workload), (SELECT key FROM gpus WHERE id = gpu)"
 _UPGRADE_FROM_5 = (
     f"CREATE INDEX IF NOT EXISTS failed_trials ON trials (workload) WHERE {FAILED_ON_GPU}",
     *(f"ALTER TABLE {table} ADD COLUMN row_crc INTEGER" for table in COVERED),

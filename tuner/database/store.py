@@ -14,6 +14,7 @@ from typing import Any, Self
 from tuner.database import checks, columns, failures
 from tuner.database.failures import CORRUPTING, Completion, Withdrawal
 from tuner.database.rows import Record, Row, Status, Trial
+from tuner.database.schema import SUBJECT_KEYS
 from tuner.database.tables import Tables
 from tuner.errors import DatabaseError, InputError
 from tuner.hardware import Gpu
@@ -44,6 +45,8 @@ class Database:
             raise InputError(f"{path!r} is not a path to a database: {error}") from error
         self.tables = Tables(self.path, create, is_abandoned)
         self._announced: set[Trial] = set()
+        self._latest: dict[tuple[str, str], int] = {}  # comparisons' ids, by workload and GPU key
+        self._last_noted = 0
 
     def __enter__(self) -> Self:
         return self
@@ -197,7 +200,13 @@ class Database:
             self.tables.insert("comparisons", self.tables.subject(gemm, gpu) | {"data": json.dumps(data)})
 
     def latest_comparison(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any] | None:
-        latest = self.tables.read("comparisons", gemm, gpu, "ORDER BY id DESC LIMIT 1")
+        """Comparisons have no index, so each is noted once. A new or moved one has the highest id."""
+        query = f"SELECT id, {SUBJECT_KEYS} FROM comparisons WHERE id > ? ORDER BY id"
+        for number, workload_key, gpu_key in self.tables.run(query, self._last_noted):
+            self._latest[workload_key, gpu_key] = self._last_noted = number
+        if (number := self._latest.get((columns.key_of(gemm), gpu.key))) is None:
+            return None
+        latest = self.tables.read("comparisons", gemm, gpu, "AND id >= ? ORDER BY id LIMIT 1", number)
         return latest[0].data if latest else None
 
     def latest_comparisons(self, read: Callable[[Any], Any] | None = None) -> dict[tuple[Gemm, str], Any]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tuner.database import checks, columns, kernels
 from tuner.database.locations import check_writable
-from tuner.database.rows import NO_KERNEL, Record, Trial
+from tuner.database.rows import NO_KERNEL, Environment, Record, Trial
 from tuner.database.schema import connect, mark_current
 from tuner.errors import DatabaseError
 from tuner.hardware import Gpu
@@ -23,6 +23,7 @@ class Tables:
     def __init__(self, path: Path, create: bool, is_abandoned: Callable[[], bool]) -> None:
         self.path, self._is_abandoned = path, is_abandoned
         self._is_checked = self._is_writable = False
+        self._ids: dict[Gemm | Gpu | Environment, int] = {}  # found in this transaction, which may roll back
         with self.explained():
             self.connection = connect(path, create)
 
@@ -45,7 +46,8 @@ class Tables:
 
     def select(self, table: str, gemm: Gemm | None, gpu: Gpu | None, rest: str, *values: object) -> list[Any]:
         """Rows with the keys that they refer to. `rest` follows the conditions on `gemm` and `gpu`."""
-        wanted = {name: each.key for name, each in (("workload", gemm), ("gpu", gpu)) if each is not None}
+        given = ("workload", gemm), ("gpu", gpu)
+        wanted = {name: columns.key_of(each) for name, each in given if each is not None}
         # The plus keeps SQLite from searching a workload's rows by the GPU's index.
         conditions = [
             f"{'+' * (name == 'gpu' and gemm is not None)}{name} = (SELECT id FROM {name}s WHERE key = ?)"
@@ -83,7 +85,7 @@ class Tables:
         if record.is_built:
             packed = kernels.pack(record.kernel)
             row["binary"], packed["cubin"] = self._stored_binary(packed)
-            row["crc"] = kernels.crc_of(row | packed | {"workload_key": record.gemm.key})
+            row["crc"] = kernels.crc_of(row | packed | {"workload_key": columns.key_of(record.gemm)})
             row |= {name: packed[name] for name in ("plan", "plan_checksum")}
         self.insert("records" if record.is_built else "unbuilt", row)
 
@@ -100,14 +102,22 @@ class Tables:
         self.run("DELETE FROM binaries WHERE id NOT IN (SELECT binary FROM records)")
 
     def context(self, row: Trial | Record) -> dict[str, Any]:
-        environment = self._id("environments", json.dumps(vars(row.environment), sort_keys=True))
-        return {**self.subject(row.gemm, row.gpu), "environment": environment, "schedule": row.schedule.key}
+        environment, schedule = self._id_of(row.environment), columns.key_of(row.schedule)
+        return {**self.subject(row.gemm, row.gpu), "environment": environment, "schedule": schedule}
 
     def subject(self, gemm: Gemm, gpu: Gpu) -> dict[str, Any]:
-        return {
-            "workload": self._id("workloads", gemm.key),
-            "gpu": self._id("gpus", gpu.key, description=json.dumps(vars(gpu))),
-        }
+        return {"workload": self._id_of(gemm), "gpu": self._id_of(gpu)}
+
+    def _id_of(self, value: Gemm | Gpu | Environment) -> int:
+        if (number := self._ids.get(value)) is None:
+            if isinstance(value, Gemm):
+                number = self._id("workloads", columns.key_of(value))
+            elif isinstance(value, Gpu):
+                number = self._id("gpus", value.key, description=json.dumps(vars(value)))
+            else:
+                number = self._id("environments", json.dumps(vars(value), sort_keys=True))
+            self._ids[value] = number
+        return number
 
     def _id(self, table: str, key: str, **others: object) -> int:
         found = self.run(f"SELECT id FROM {table} WHERE key = ?", key)
@@ -132,7 +142,10 @@ class Tables:
                 self._is_writable = True
             self.connection.execute("BEGIN IMMEDIATE")
             mark_current(self.connection, self.path)
-            yield
+            try:
+                yield
+            finally:
+                self._ids.clear()
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -235,10 +235,10 @@ def setting(comparisons: Sequence[Comparison]) -> list[tuple[str, str]]:
     """GPU, conditions, clocks and power, as labels and texts."""
     shapes: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     for comparison in comparisons:
-        gpu = comparison.gpu
+        gpu, shape = comparison.gpu, str(comparison.gemm)
         name = f"{gpu.name} ({gpu.arch}, {gpu.multiprocessors} multiprocessors)"
         for label, value in {"GPU": name, **comparison.conditions}.items():
-            shapes[label][value].append(str(comparison.gemm))
+            shapes[label][value].append(shape)
     stated = [(label, _values(by_value, len(comparisons))) for label, by_value in shapes.items()]
     return [*stated, *_observed(comparisons)]
 
