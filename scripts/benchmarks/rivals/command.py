@@ -33,6 +33,7 @@ from tuner.shapes import read_shapes
 from tuner.workload import Gemm
 
 QUICK_MINUTES = 3
+EVERY_CONTENDER = "every contender"  # among the absent, if a race fails as a whole
 _TUNING_S = 180  # after which one workload's search counts as hung
 
 
@@ -47,7 +48,7 @@ def row_of(result):
         condition: {name: statistics.median(each) for name, each in samples.items()}
         for condition, samples in result.samples.items()
     }
-    fault = {"every contender": result.fault} if result.fault else {}
+    fault = {EVERY_CONTENDER: result.fault} if result.fault else {}
     return result.figures | {"us": medians, "absent": result.absent | fault}
 
 
@@ -93,18 +94,27 @@ def raced(keys, db, deadline):
             yield (gemm, routing), {"workload": json.loads(gemm.key), "routing": routing} | row_of(result)
 
 
-def main(title, lists, is_quick, targets, words=None):
+def argument_parser(description, db, epilog=None):
     parser = argparse.ArgumentParser(
-        description=title, epilog=__doc__.partition("\n\n")[2], formatter_class=argparse.RawTextHelpFormatter
+        description=description, epilog=epilog, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument("lists", nargs="*", help=f"default: {' '.join(lists)}")
-    parser.add_argument("--db", type=Path, default="logs/rivals.db", help="default: %(default)s")
+    parser.add_argument("--db", type=Path, default=db, help="default: %(default)s")
     parser.add_argument("--quick", action="store_true")
     parser.add_argument("--minutes", type=float, help="stop after so long, tuning included")
     parser.add_argument("--resume", type=Path, nargs="+", default=[], metavar="FOLDER")
-    options = parser.parse_args(words)
+    return parser
+
+
+def deadline_of(options):
     minutes = options.minutes if options.minutes is not None else QUICK_MINUTES if options.quick else math.inf
-    deadline = time.monotonic() + 60 * minutes
+    return time.monotonic() + 60 * minutes
+
+
+def main(title, lists, is_quick, targets, words=None):
+    parser = argument_parser(title, "logs/rivals.db", __doc__.partition("\n\n")[2])
+    parser.add_argument("lists", nargs="*", help=f"default: {' '.join(lists)}")
+    options = parser.parse_args(words)
+    deadline = deadline_of(options)
     try:
         gemms = read_shapes(options.lists or lists, {}, lambda note: print(note, file=sys.stderr))
         for gemm in gemms:
@@ -113,7 +123,7 @@ def main(title, lists, is_quick, targets, words=None):
         keys = [(gemm, routing) for gemm in gemms for routing in (ROUTINGS if gemm.experts else [None])]
         rows = {key: earlier.get(key) for key in keys}
         left = [key for key in keys if not rows[key] and (not options.quick or is_quick(key[0]))]
-        if left and minutes > 0:
+        if left and time.monotonic() < deadline:
             gpu_at(0)
     except (TunerError, OSError) as error:
         parser.error(str(error))

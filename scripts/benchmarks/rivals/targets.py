@@ -58,7 +58,7 @@ def judged(target, rows):
         mean, worst = _mean(ratios), min(ratios, default=math.nan)
         wanted = f"{target.ratio}×" + f", none under {target.worst}" * bool(target.worst)
         is_met = mean >= target.ratio and worst >= target.worst
-        isolated = _mean([ratio for row in rows if row and (ratio := speedup(_isolated(row)))])
+        isolated = _mean([ratio for row in rows if row and (ratio := speedup(isolated_times(row)))])
     else:
         rows = [row for row in rows if not row or row.get("floor_us", math.inf) > target.above_floor_us]
         ratios = [times_of(row)[OURS] / row["floor_us"] for row in rows if row and OURS in times_of(row)]
@@ -73,7 +73,7 @@ def judged(target, rows):
     return f"{len(ratios)} of {len(rows)}", wanted, *figures, verdict
 
 
-def _isolated(row):
+def isolated_times(row):
     """A long call's start does not count, so it has no such time of its own."""
     return row["us"].get("isolated") or times_of(row)
 
@@ -92,9 +92,9 @@ def table(targets, rows):
     ]
 
 
-def markdown(lines):
+def markdown(lines, header=_HEADER):
     kept = [
-        index for index, name in enumerate(_HEADER) if name != "routing" or any(each[index] for each in lines)
+        index for index, name in enumerate(header) if name != "routing" or any(each[index] for each in lines)
     ]
-    whole = _HEADER, ["---"] * len(_HEADER), *lines
+    whole = header, ["---"] * len(header), *lines
     return "\n".join(f"| {' | '.join(each[index] for index in kept)} |" for each in whole)

@@ -37,21 +37,26 @@ def weight_bytes(gemm: Gemm, routing: str | None) -> float:
 
 
 class Race:
-    """Without a `routing`, an expert layer's calls alternate between the two, as in a search."""
+    """Without a `routing`, an expert layer's calls alternate between the two, as in a search.
 
-    def __init__(self, cuda: Cuda, gemm: Gemm, routing: str | None, load: Callable[[], Kernels]) -> None:
-        self._cuda, self._gemm, self._routing = cuda, gemm, routing
+    `source` draws the tensors and checks the results, with the functions that `data` has for that.
+    """
+
+    def __init__(
+        self, cuda: Cuda, gemm: Gemm, routing: str | None, load: Callable[[], Kernels], source: Any = data
+    ) -> None:
+        self._cuda, self._gemm, self._routing, self._source = cuda, gemm, routing, source
         torch.manual_seed(0)
-        products = data.checkpoint(gemm, cuda.device)
+        products = source.checkpoint(gemm, cuda.device)
         overfill = L2_MULTIPLE * cuda.gpu.l2_bytes
         copies = min(math.ceil(overfill / weight_bytes(gemm, routing)), MAX_SETS)
         self._copies = [products, *([each.map(torch.clone) for each in products] for _ in range(copies - 1))]
         lap = math.lcm(copies, len(ROUTINGS)) if gemm.experts and not routing else copies
         calls = lap * math.ceil(GRAPH_US / (floor_us(gemm, cuda.gpu) + _LEAST_CALL_US) / lap)
         distinct = calls if gemm.experts else min(calls, math.ceil(overfill / gemm.a.bytes) + 1)
-        inputs = [data.inputs(gemm, routing, number, cuda.device) for number in range(distinct)]
+        inputs = [source.inputs(gemm, routing, number, cuda.device) for number in range(distinct)]
         self._inputs = [inputs[number % distinct] for number in range(calls)]
-        self._right = data.expected(gemm, products, self._inputs[-1])
+        self._right = source.expected(gemm, products, self._inputs[-1])
         self._tick = torch.zeros(1, device=cuda.device).neg_
         self._tick()
         self._graphs: dict[str, Any] = {}
@@ -87,14 +92,14 @@ class Race:
         except Exception as error:
             self._cuda.synchronise()  # raises again if the fault has ended the CUDA context
             return cause_of(error)
-        errors, graphs = [data.error_of(found, self._right)], []
+        errors, graphs = [self._source.error_of(found, self._right)], []
         for is_isolated in (False, True)[: 1 + is_short(self._gemm, self._cuda.gpu)]:
             graph, found = self._cuda.captured(functools.partial(self._calls, functions, is_isolated))
             found.fill_(math.nan)
             graph.replay()
-            errors.append(data.error_of(found, self._right))
+            errors.append(self._source.error_of(found, self._right))
             graphs.append(graph)
-        allowed = data.allowed_error(self._gemm)
+        allowed = self._source.allowed_error(self._gemm)
         if wrong := [each for each in errors if not each <= allowed]:
             return f"{WRONG}: the error is {wrong[0]:.3g}, and {allowed:.3g} is allowed"
         self._errors[name] = max(errors)

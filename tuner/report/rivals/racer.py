@@ -20,8 +20,8 @@ RUNNER = "tuner.report.rivals.runner:RaceRunner"
 class Racer:
     """The process starts with the first race. `packages` is a folder that it imports from first."""
 
-    def __init__(self, db: str | os.PathLike[str], packages: Path | None = None) -> None:
-        self._worker = Worker(RUNNER, os.fspath(db), packages and str(packages.resolve()))
+    def __init__(self, db: str | os.PathLike[str], packages: Path | None = None, runner: str = "") -> None:
+        self._worker = Worker(runner or RUNNER, os.fspath(db), packages and str(packages.resolve()))
         # By workload at any M: the cause for each contender that is not tried again.
         self._crashed: dict[Gemm, dict[str, str]] = {}
         self._unusable = ""  # why no race can start, as with a PyTorch that lacks CUDA

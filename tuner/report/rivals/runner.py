@@ -60,10 +60,13 @@ class RaceRunner:
     @_with_short_causes()
     def begin(self, gemm: Gemm, routing: str | None) -> list[str]:
         """Returns the contenders' names."""
+        self._race = self._race_of(gemm, routing)
+        return list(self._race.contenders)
+
+    def _race_of(self, gemm: Gemm, routing: str | None) -> Any:
         from tuner.report.rivals.race import Race
 
-        self._race = Race(self._cuda, gemm, routing, functools.cache(lambda: load(self._db)))
-        return list(self._race.contenders)
+        return Race(self._cuda, gemm, routing, functools.cache(lambda: load(self._db)))
 
     @_with_short_causes()
     def enter(self, name: str) -> None:
