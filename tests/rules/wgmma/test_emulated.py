@@ -42,6 +42,10 @@ def parts():
     yield with_ragged_tiles(PLAIN[1], wgmma(64, 32, 64, 3, cluster_m=2, clip_rows=0))
     constant = Gemm(40, 264, 720, b_layout="nk", constant_b=True)
     yield from ((constant, each) for each in wgmma_early_loads()[1::2])
+    # Blocks that lie wholly past the matrices, and yet store partial sums.
+    tall = wgmma(64, 64, 64, 8, cluster_m=2, dependent_launch=1)
+    yield constant, tall.but(split_k=2, early_steps=8)
+    yield Gemm(40, 40, 128, b_layout="nk"), tall.but(cluster_n=2, stream_k=1)
 
 
 CASES = [

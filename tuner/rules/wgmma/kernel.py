@@ -116,6 +116,8 @@ def _consume(block: Block) -> None:
     first_column = block.rank * layout.store_columns if d.cluster_k > 1 else 0
     own = Part(turns.share * layout.consumer_rows, first_column, d.swap)
     normaliser = Normaliser(block) if d.fold_norm else None
+    if layout.may_store_early:
+        hopper.await_predecessor()
     with layout.scheduler.work(block, turns.first_tile, turns.tile_step) as work:
         if d.prefetch_b:
             loader.prefetch_first_step(block, work)

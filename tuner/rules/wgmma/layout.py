@@ -168,6 +168,15 @@ class Layout:
         is_one_matrix = not (gemm.is_gated or gemm.b_parts or d.fused or d.mirror)
         return is_one_matrix and gemm.n % (d.tile_n * d.cluster_n) > 0
 
+    @property
+    def may_store_early(self) -> bool:
+        """Whether a block with no rows of A could store partial sums while the kernel before still runs.
+
+        Its stages can fill without a load that has waited, so its consumers wait for themselves.
+        """
+        d = self.decisions
+        return self.clips(self.a) and d.cluster_m > 1 and bool(d.split_k > 1 or d.stream_k)
+
     def first_column(self, work: Work, half: int) -> Value:
         """Where a half of the tile starts among B's columns. Interleaved ones are fetched as they lie."""
         if self.gemm.interleaved_gate:
