@@ -28,7 +28,7 @@ def full_arrivals(layout: Layout) -> int:
 
 
 def produce(block: Block) -> None:
-    """Emits the producer. It waits for the kernel before, which also holds back all that follows its loads."""
+    """Emits the producer. Its wait for the kernel before holds back all that follows its loads."""
     layout = block.layout
     # A fresh barrier has completed parity 1, so every stage starts empty.
     pipeline = PipelineState(block, phase=1)
