@@ -61,12 +61,14 @@ def test_a_target_gets_its_own_architecture(tmp_path, target, rule, arch):
     ("shape", "expected"),
     [
         (["1024x1024x1024"], ["wgmma.mma_async", "@T.prim_func", "sample_categorical"]),
-        (["33x77x111", "--dtype", "int8"], ["mma.sync.aligned.m16n8k32", "@T.prim_func", "sch.tensorize"]),
+        (["33x77x111", "--dtype", "int8"], ["mma.sync.aligned.{}", "@T.prim_func", "sch.tensorize"]),
     ],
 )
 def test_show_prints_the_code(tuned, shape, expected):
     printed = tuner("show", *shape, "--cuda", "--tir", "--trace", cwd=tuned[0]).stdout
-    assert [text for text in expected if text not in printed] == []
+    is_small = json.loads(tuned[1].stdout.splitlines()[1])["schedule"]["small_instruction"]
+    instruction = "m8n8k16" if is_small else "m16n8k32"
+    assert [text for text in expected if text.format(instruction) not in printed] == []
 
 
 def test_db_list_gives_speeds_only_for_measured_records(tuned, tmp_path):

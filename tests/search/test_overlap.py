@@ -88,7 +88,7 @@ def test_shared_winners_are_built_before_the_first_is_timed(db, monkeypatch):
     times_us = {}  # each new schedule is the fastest, so the full search's winner is new to the others
     jobs.on_measure = jobs.on_final = lambda schedule: times_us.setdefault(schedule, 100 - len(times_us))
     run.listener = jobs
-    tune(db, [Gemm(m, 256, 256) for m in range(40, 68, 4)], jobs, run)
+    tune(db, [Gemm(m, 256, 256) for m in range(52, 66, 2)], jobs, run)  # any one's tiles suit all
     kinds = [kind for kind, _ in jobs.events]
     last_pass = kinds[kinds.index("Shared winners") + 1 :]
     assert last_pass.index("trial") == jobs.build_slots + 1
