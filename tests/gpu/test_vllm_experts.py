@@ -1,17 +1,13 @@
 """A real vLLM with the plugin off and on, and small random mixtures of experts."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 
-from scripts.benchmarks.vllm_engine import Engine
 from tests.gpu import test_vllm as plain
-from tests.gpu.test_pytorch import stored
+from tests.gpu.vllm_pair import listed, off_and_on
 from tests.support.checkpoints import CONFIGS
 from tests.support.expert_checkpoints import saved_gpt_oss, saved_qwen3_moe
-from tuner.shapes.rows import Options
-from tuner.shapes.sources import read_list
 
 pytestmark = pytest.mark.gpu
 
@@ -24,12 +20,6 @@ MODELS = {
     "gpt-oss-mxfp4": (saved_gpt_oss, "mxfp4"),
 }
 VLLM_S_KERNELS = "fused_moe_kernel", "moe_align_block_size", "marlin_moe", "matmul_ogs"
-
-
-def listed(model):
-    options = Options(m=[range(1, 2)], engine="vllm")
-    gemms = read_list([str(model / "config.json")], {}, print, print, options=options).gemms
-    return [replace(each, m=plain.MOST_TOKENS, count=1) for each in gemms]
 
 
 def reload(llm):
@@ -52,16 +42,7 @@ def test_the_logits_are_right_on_our_kernels_also_after_a_reload(
     exact = plain.in_float32(saved(model := tmp_path / "model", CONFIGS.get(name)))
     gemms = listed(model)
     assert sum(each.is_expert_layer for each in gemms) == 1
-    with (  # an engine takes a minute to start, so both start at once
-        Engine(model, None, tmp_path / "stock", **plain.OPTIONS) as stock,
-        Engine(
-            model,
-            db := stored(tmp_path / "a.db", gemms, gpu, jobs, first_m=1),
-            tmp_path,
-            **plain.OPTIONS,
-            enable_sleep_mode=True,
-        ) as engine,
-    ):
+    with off_and_on(model, gemms, tmp_path, gpu, jobs) as (stock, engine, db):
         error = (torch.tensor(stock.run(plain.logprobs)) - exact).norm()
         assert runs_vllm_s_experts(stock)
         assert 0 < error < (0.25 if name == "fp8-block" else 0.05) * (exact - exact.mean()).norm()

@@ -1,16 +1,12 @@
 """A real vLLM with the plugin off and on, and small quantised checkpoints of Qwen3."""
 
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 
-from scripts.benchmarks.vllm_engine import Engine
 from tests.gpu import test_vllm as plain
-from tests.gpu.test_pytorch import stored
+from tests.gpu.vllm_pair import listed, off_and_on
 from tests.support import checkpoints
-from tuner.shapes.rows import Options
-from tuner.shapes.sources import read_list
 
 pytestmark = pytest.mark.gpu
 
@@ -36,19 +32,7 @@ def test_the_logits_are_right_and_every_layer_is_ours(tmp_path, gpu, jobs, monke
         pytest.skip("needs float8 tensor cores")
     monkeypatch.setenv("VLLM_USE_DEEP_GEMM_E8M0", "0")  # or vLLM rounds the weights again
     exact = plain.in_float32(checkpoints.saved_model(model := tmp_path / "model", checkpoints.CONFIGS[name]))
-    options = Options(m=[range(1, 2)], engine="vllm")
-    listed = read_list([str(model / "config.json")], {}, print, print, options=options).gemms
-    gemms = [replace(each, m=plain.MOST_TOKENS, count=1) for each in listed]
-    with (  # an engine takes a minute to start, so both start at once
-        Engine(model, None, tmp_path / "stock", **plain.OPTIONS) as stock,
-        Engine(
-            model,
-            db := stored(tmp_path / "a.db", gemms, gpu, jobs, first_m=1),
-            tmp_path,
-            **plain.OPTIONS,
-            enable_sleep_mode=True,
-        ) as engine,
-    ):
+    with off_and_on(model, listed(model), tmp_path, gpu, jobs) as (stock, engine, db):
         error = (torch.tensor(stock.run(plain.logprobs)) - exact).norm()
         assert 0 < error < 0.15 * (exact - exact.mean()).norm()
         assert (torch.tensor(engine.run(plain.logprobs)) - exact).norm() <= 2 * error

@@ -44,7 +44,6 @@ class Footprint(NamedTuple):
     second: "Footprint | None" = None  # that of an expert layer's second product, where these are its first's
     sort_kernels: int = 0  # of an expert layer
     mirrors: bool = False  # only the clusters on and below the diagonal run
-    folds_norm: bool = False  # each block normalises its own rows of A, and no first kernel runs
 
 
 @dataclass(frozen=True)

@@ -68,7 +68,7 @@ def features_of(gemm: Gemm, schedule: Schedule, gpu: Gpu, shape: Footprint | Non
         shape.split_k,
         shape.cluster_k,
         decisions.get("ping_pong"),
-        shape.folds_norm,
+        schedule.folds_norm,
     )
     return Features(time_us, values, (schedule.rule, *tile), schedule)
 
@@ -112,7 +112,7 @@ def _of_footprint(gemm: Gemm, shape: Footprint, parts: Estimate, gpu: Gpu) -> di
     limits, step_bytes = gpu.architecture, shape.tile_k * byte_width(gemm.dtype)
     cluster_rows = gemm.m / (shape.tile_m * shape.cluster_m)
     given = shape._asdict()
-    del given["second"], given["sort_kernels"], given["mirrors"], given["folds_norm"]
+    del given["second"], given["sort_kernels"], given["mirrors"]
     return given | {
         "tile_k": step_bytes,
         "threads": shape.threads / limits.threads,

@@ -77,7 +77,7 @@ class Space:
 
     def tiling(self, schedule: Schedule) -> tuple[object, ...]:
         """Returns a key that is equal for schedules whose blocks and clusters divide the work alike."""
-        return schedule.rule, *_division(self.footprint(schedule))
+        return schedule.rule, schedule.folds_norm, *_division(self.footprint(schedule))
 
     def keeps(self, schedule: Schedule) -> bool:
         """Whether a schedule is of a family that is searched, and has the fixed decisions."""
@@ -244,7 +244,7 @@ class Space:
 
 def _division(shape: Footprint) -> tuple[object, ...]:
     clusters = shape.cluster_m, shape.cluster_n, shape.cluster_k
-    own = shape.tile_m, shape.tile_n, clusters, shape.split_k, shape.stream_k, shape.folds_norm
+    own = shape.tile_m, shape.tile_n, clusters, shape.split_k, shape.stream_k
     return own if shape.second is None else (*own, *_division(shape.second), shape.sort_kernels > 0)
 
 

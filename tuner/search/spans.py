@@ -84,7 +84,7 @@ class Planner:
         space = self._space.at(min(ceil_div(reach, self._grain) * self._grain, limit))
         predicted = self._ranked(space, lessons)
         end = min(_span_end(space, predicted), WIDEST_RATIO * first)
-        if any(space.footprint(each).folds_norm for each in predicted):  # its time rises within a tile
+        if any(each.folds_norm for each in predicted):  # its time rises within a tile
             end = min([end, *(m for m in FOLDED_M if m >= first)])
         last = min(max(end // self._grain * self._grain, space.gemm.m), limit)
         close = first_of_each(predicted, space.tiling, OF_A_TILING)[:RANKED_AGAIN]

@@ -168,8 +168,7 @@ def _maps(layout: Layout, matrices: dict[str, Matrix]) -> Iterator[TensorMap]:
             plain = _map(layout, name, matrix, tile.element_bytes, tile.box)
             yield (whole := replace(plain, rounds_to_tf32=gemm.compute_dtype == "tf32"))
             if layout.clips(tile):
-                is_lone = name == "a" and gemm.experts  # an unsorted pair's tile has one row
-                rows = 1 if is_lone else (matrix.rows - 1) % tile.box[1] + 1
+                rows = 1 if layout.has_one_row(tile) else (matrix.rows - 1) % tile.box[1] + 1
                 yield replace(whole, name=f"{name}{EDGE}_map", box=(tile.box[0], rows, *whole.box[2:]))
     for each in filter(None, (layout, layout.mirrored)) if layout.store is Store.TMA else ():
         for piece in dict.fromkeys(each.pieces):

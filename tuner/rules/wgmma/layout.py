@@ -164,9 +164,13 @@ class Layout:
         if not d.clip_rows or tile.load == Load.COPIES or not tile.k_contiguous:
             return False
         if tile.name == "a":
-            return not gemm.experts or bool(unsorted_slots(gemm))
+            return not gemm.experts or self.has_one_row(tile)
         is_one_matrix = not (gemm.is_gated or gemm.b_parts or d.fused or d.mirror)
         return is_one_matrix and gemm.n % (d.tile_n * d.cluster_n) > 0
+
+    def has_one_row(self, tile: OperandTile) -> bool:
+        """Whether it is the tile of an unsorted pair's A."""
+        return tile.name == "a" and bool(unsorted_slots(self.gemm))
 
     @property
     def may_store_early(self) -> bool:

@@ -175,8 +175,7 @@ class _Boxes:
         if not block.layout.clips(tile):
             return 0
         left = block.height - work.top if tile.name == "a" else block.width - work.left
-        is_lone = tile.name == "a" and block.layout.gemm.experts
-        rows = register("rows", 1 if is_lone else T.max(T.min(left, tile.rows), 0))
+        rows = register("rows", 1 if block.layout.has_one_row(tile) else T.max(T.min(left, tile.rows), 0))
         whole, edge = (T.reinterpret("uint64", block.maps[tile.name + end]) for end in ("", EDGE))
         self._map = register("map", T.Select(rows - self._first_row < tile.box[1], edge, whole), "uint64")
         self._has_rows = rows > self._first_row if block.layout.decisions.sharers > 1 else None

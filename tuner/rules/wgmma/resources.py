@@ -58,7 +58,6 @@ def footprint(gemm: Gemm, layout: Layout, gpu: Gpu) -> Footprint:
         overlaps_epilogue=bool(d.ping_pong or (d.defer_store and not gemm.epilogue)),
         dependent_launch=bool(d.dependent_launch),
         mirrors=bool(d.mirror),
-        folds_norm=bool(d.fold_norm),
     )
 
 
