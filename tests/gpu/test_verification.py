@@ -9,7 +9,7 @@ import pytest
 
 from tests.gpu import planted
 from tests.gpu.planted import GEMM
-from tests.measure import cases
+from tests.measure import cases, sums
 from tests.measure.host import InNumPy
 from tuner.api.machine import find_machine
 from tuner.api.passes import tune_list
@@ -100,6 +100,12 @@ def test_planted_candidates_are_recorded_and_none_wins(jobs, gpu, tmp_path):
 @pytest.fixture(scope="module")
 def harness(gpu):
     return Harness(Device(0), gpu)
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("dtype", sums.DTYPES)
+def test_the_gpu_sums_each_part_of_the_factors(harness, dtype, is_transposed):
+    sums.assert_exact_sums(harness, dtype, is_transposed)
 
 
 def test_the_gpu_judges_results_from_numpy_as_the_cpu_does(harness):

@@ -6,7 +6,7 @@
 #define __global__
 #define __device__
 #define __noinline__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static
 
 static struct { unsigned x; } threadIdx{0}, blockIdx{0}, blockDim{1}, gridDim{1};
@@ -43,6 +43,23 @@ __attribute__((noipa)) static void switch_to(void** from, void** to) {
   if (!__builtin_setjmp(from)) jump(to);
 }
 static void __syncthreads() { switch_to(paused[threadIdx.x], scheduler); }
+
+// PTX's mma of 16 × 8 × 4. A warp's last lane does it for all, which holds if none reads a sum before a barrier.
+static void mma(double (&sums)[4], double upper, double lower, double b) {
+  constexpr unsigned kMostBetweenBarriers = 32;
+  static struct { double *sums, a[2], b; } given[kMostBetweenBarriers][32];
+  static unsigned calls[32];
+  unsigned lane = threadIdx.x % 32;
+  auto& lanes = given[calls[lane]++ % kMostBetweenBarriers];
+  lanes[lane] = {sums, {upper, lower}, b};
+  if (lane < 31) return;
+  for (int row = 0; row < 16; ++row)
+    for (int column = 0; column < 8; ++column) {
+      double& sum = lanes[row % 8 * 4 + column / 2].sums[row / 8 * 2 + column % 2];
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) sum += lanes[row % 8 * 4 + k].a[row / 8] * lanes[column * 4 + k].b;
+    }
+}
 
 static void thread_body() {
   for (;;) {

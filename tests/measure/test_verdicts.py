@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from tests.measure import cases
+from tests.measure import cases, sums
 from tests.measure.cases import E4M3, WORKLOADS, small
 from tests.measure.host import InNumPy
 from tests.support import reference
@@ -224,3 +224,9 @@ def test_a_failure_names_the_element(harness, verification_of):
 def test_the_reference_is_the_same_in_bands(harness, verification_of, monkeypatch, gemm, elements):
     monkeypatch.setattr(on_device, "BAND_ELEMENTS", elements)
     assert verification_of(gemm).check(InNumPy(harness.device, gemm), Data.SIGNED) is None
+
+
+@pytest.mark.parametrize("is_transposed", [False, True])
+@pytest.mark.parametrize("dtype", sums.DTYPES)
+def test_the_reference_sums_each_part_of_its_factors(harness, dtype, is_transposed):
+    sums.assert_exact_sums(harness, dtype, is_transposed)

@@ -48,9 +48,10 @@ __device__ unsigned load_bits(const void* data, i64 index, int bits) {
 }
 
 // A narrow float is a float32 with its fields moved up, and another bias. A tf32 is rounded as it is read.
-__device__ double load(const void* data, i64 index, Type type) {
+__device__ double decoded(unsigned bits, Type type) {
+  if (type == Type::bfloat16) return __uint_as_float(bits << 16);
   Format format = format_of(type);
-  unsigned bits = load_bits(data, index, format.bits), sign = 1u << (format.bits - 1);
+  unsigned sign = 1u << (format.bits - 1);
   if (!format.fraction_bits) return format.least < 0 ? (double)((i64)(bits ^ sign) - sign) : (double)bits;
   if (type == Type::float32) return __uint_as_float(bits);
   if (type == Type::tf32) return rounded(__uint_as_float(bits), type);
@@ -58,6 +59,10 @@ __device__ double load(const void* data, i64 index, Type type) {
   double size = __uint_as_float(fields) * power_of_two(127 - format.bias);
   if (size > format.largest) size = fields & 0x7FFFFF ? not_a_number() : infinity();
   return bits & sign ? -size : size;
+}
+
+__device__ double load(const void* data, i64 index, Type type) {
+  return decoded(load_bits(data, index, format_of(type).bits), type);
 }
 
 __device__ unsigned bits_of(double value, Type type) {

@@ -19,7 +19,7 @@ struct Band {
 
 enum class Part : i64 { middle, square, magnitude, radius };
 
-// Some rows of a band that share a product, and fit in one square.
+// Some rows of a band that share a product, and fit in one tile.
 struct Strip {
   i64 product, top, end;
 };
@@ -30,45 +30,130 @@ struct Multiplication {
   Band band;
   i64 k;
   double* sums;         // of the band, dense
-  const Strip* strips;  // with experts, one for each row of squares
+  const Strip* strips;  // with experts, one for each row of tiles
 };
 
-__device__ double part_of(const Matrix& matrix, i64 index, Part part) {
-  double low = load(matrix.low, index, matrix.type);
-  double high = matrix.high == matrix.low ? low : load(matrix.high, index, matrix.type), middle = (low + high) / 2;
-  if (part == Part::radius) return low == high || isnan(high) ? 0 : (high - low) / 2;
-  return part == Part::middle ? middle : part == Part::square ? middle * middle : fabs(middle);
+#ifdef __CUDA_ARCH__
+// A warp adds a product of 16 × 4 by 4 × 8. Lane 4g + t gives A[g, t], A[g + 8, t] and B[t, g], and holds
+// columns 2t and 2t + 1 of rows g and g + 8.
+__device__ void mma(double (&sums)[4], double upper, double lower, double b) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("mma.sync.aligned.m16n8k4.row.col.f64.f64.f64.f64 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+               : "+d"(sums[0]), "+d"(sums[1]), "+d"(sums[2]), "+d"(sums[3])
+               : "d"(upper), "d"(lower), "d"(b));
+#else
+  for (int half = 0; half < 2; ++half)
+    asm volatile("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
+                 : "+d"(sums[2 * half]), "+d"(sums[2 * half + 1])
+                 : "d"(half ? lower : upper), "d"(b));
+#endif
+}
+#endif
+
+constexpr int kRows = 64, kColumns = 128, kDepth = 16, kPitch = kDepth + 4;  // the padding avoids bank conflicts
+
+#define UNROLLED(index, count) _Pragma("unroll") for (int index = 0; index < (count); ++index)
+
+// Inlined for every element, the cases of all types would take many seconds to compile.
+__device__ __noinline__ double decoded_by_a_call(unsigned bits, Type type) { return decoded(bits, type); }
+
+// The rows of A or the columns of B that one block multiplies. Distances are in bytes.
+struct alignas(16) Panel {
+  const char* corner;
+  i64 to_high, line_step, depth_step;
+  Type type;
+  Part part;
+  int width, lines;
+
+  // Neighbouring threads read neighbouring elements.
+  __device__ int own_line() const { return depth_step > line_step ? threadIdx.x % 16 : threadIdx.x / 16; }
+  __device__ int own_depth() const { return depth_step > line_step ? threadIdx.x / 16 : threadIdx.x % 16; }
+};
+
+__device__ Panel panel_of(const Matrix& matrix, Part part, i64 corner, i64 line_stride, i64 depth_stride, i64 lines) {
+  int width = format_of(matrix.type).bits / 8;
+  const char *low = (const char*)matrix.low, *high = (const char*)matrix.high;
+  return {low + corner * width, high - low, line_stride * width, depth_stride * width, matrix.type, part, width,
+          (int)(lines < kColumns ? lines : kColumns)};
 }
 
-// A block of 256 threads sums a square of 64 × 64.
-extern "C" __global__ void __launch_bounds__(256) multiply(const Multiplication* job) {
-  constexpr int kSide = 64, kDepth = 16;
-  __shared__ double a_part[kDepth][kSide + 1], b_part[kDepth][kSide + 1];
-  const Matrix a = job->a, b = job->b;
-  const Band band = job->band;
-  i64 across = (band.columns + kSide - 1) / kSide, down = (band.rows + kSide - 1) / kSide, k = job->k;
-  i64 left = blockIdx.x % across * kSide, top = blockIdx.x / across % down * kSide, slab = blockIdx.x / across / down;
-  const Strip strip = job->strips ? job->strips[blockIdx.x / across] : Strip{band.first_product + slab, top, band.rows};
-  int y = threadIdx.x / 16, x = threadIdx.x % 16;
-  double sums[4][4] = {}, *sums_of_product = job->sums + (job->strips ? 0 : slab * band.rows * band.columns);
-  for (i64 first = 0; first < k; first += kDepth) {
-    for (int line = y; line < kSide; line += 16) {
-      i64 product = strip.product, row = strip.top + line, column = left + line, depth = first + x;
-      i64 in_a = a.at(product, band.first_row + row, depth), in_b = b.at(product, depth, column);
-      a_part[x][line] = row < strip.end && depth < k ? part_of(a, in_a, job->a_part) : 0;
-      b_part[x][line] = column < band.columns && depth < k ? part_of(b, in_b, job->b_part) : 0;
+// One element from every 16th line of a panel, which a thread brings to shared memory. All its loads start at once.
+template <int kCount>
+struct Elements {
+  unsigned lows[kCount] = {}, highs[kCount] = {};
+
+  __device__ Elements(const Panel& panel, unsigned first, unsigned k) {
+    int line = panel.own_line(), depth = panel.own_depth();
+    if (first + depth >= k) return;
+    const char* starts[kCount];  // Lines past the end repeat the last, and their sums are dropped.
+    UNROLLED(i, kCount) {
+      unsigned own = line + 16 * i < panel.lines - 1 ? line + 16 * i : panel.lines - 1;
+      starts[i] = panel.corner + (first + depth) * panel.depth_step + own * panel.line_step;
     }
+    auto fetch = [&](int bits) {
+      UNROLLED(i, kCount) lows[i] = load_bits(starts[i], 0, bits);
+      if (panel.to_high) UNROLLED(i, kCount) highs[i] = load_bits(starts[i] + panel.to_high, 0, bits);
+    };
+    panel.width == 2 ? fetch(16) : panel.width == 1 ? fetch(8) : fetch(32);
+  }
+
+  template <class Decoder>
+  __device__ void put(const Panel& panel, double (*tile)[kPitch], Decoder decode) const {
+    const Part part = panel.part;
+    double values[kCount];
+    UNROLLED(i, kCount) values[i] = decode(lows[i]);
+    if (panel.to_high) UNROLLED(i, kCount) {
+      double low = values[i], high = decode(highs[i]);
+      values[i] = part != Part::radius ? (low + high) / 2 : low == high || isnan(high) ? 0 : (high - low) / 2;
+    }
+    if (part == Part::square) UNROLLED(i, kCount) values[i] *= values[i];
+    if (part == Part::magnitude) UNROLLED(i, kCount) values[i] = fabs(values[i]);
+    UNROLLED(i, kCount) tile[panel.own_line() + 16 * i][panel.own_depth()] = values[i];
+  }
+
+  __device__ void put(const Panel& panel, double (*tile)[kPitch]) const {
+    const Type type = panel.type;
+    if (type == Type::bfloat16) return put(panel, tile, [](unsigned bits) { return decoded(bits, Type::bfloat16); });
+    if (type == Type::float16) return put(panel, tile, [](unsigned bits) { return decoded(bits, Type::float16); });
+    put(panel, tile, [=](unsigned bits) { return decoded_by_a_call(bits, type); });
+  }
+};
+
+// A block of 256 threads sums a tile of `kRows` by `kColumns`, and each warp 32 × 32 of it.
+extern "C" __global__ void __launch_bounds__(256, 2) multiply(const Multiplication* job) {
+  __shared__ double a_tile[kRows][kPitch], b_tile[kColumns][kPitch], *corner;
+  __shared__ Panel a, b;  // since the sums leave too few registers
+  if (threadIdx.x == 0) {
+    const Band band = job->band;
+    i64 across = (band.columns + kColumns - 1) / kColumns, down = (band.rows + kRows - 1) / kRows;
+    i64 left = blockIdx.x % across * kColumns, top = blockIdx.x / across % down * kRows, slab = blockIdx.x / across / down;
+    const Strip strip = job->strips ? job->strips[blockIdx.x / across] : Strip{band.first_product + slab, top, band.rows};
+    i64 in_a = job->a.at(strip.product, band.first_row + strip.top, 0), in_b = job->b.at(strip.product, 0, left);
+    a = panel_of(job->a, job->a_part, in_a, job->a.row_stride, job->a.column_stride, strip.end - strip.top);
+    b = panel_of(job->b, job->b_part, in_b, job->b.column_stride, job->b.row_stride, band.columns - left);
+    corner = job->sums + ((job->strips ? 0 : slab * band.rows) + strip.top) * band.columns + left;
+  }
+  __syncthreads();
+  int y = threadIdx.x / 128 * 32, x = threadIdx.x / 32 % 4 * 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+  double sums[2][4][4] = {};
+  unsigned k = job->k;
+  Elements<kRows / 16> of_a(a, 0, k);
+  Elements<kColumns / 16> of_b(b, 0, k);
+  for (unsigned first = 0; first < k; first += kDepth) {
+    of_a.put(a, a_tile), of_b.put(b, b_tile);
     __syncthreads();
-    for (int depth = 0; depth < kDepth; ++depth)
-      for (int i = 0; i < 4; ++i)
-        for (int j = 0; j < 4; ++j) sums[i][j] += a_part[depth][y + 16 * i] * b_part[depth][x + 16 * j];
+    of_a = {a, first + kDepth, k}, of_b = {b, first + kDepth, k};  // They arrive during the products.
+    if (y < a.lines && x < b.lines) UNROLLED(step, kDepth / 4) UNROLLED(i, 2) UNROLLED(j, 4) {
+      int row = y + 16 * i + g, depth = 4 * step + t;
+      mma(sums[i][j], a_tile[row][depth], a_tile[row + 8][depth], b_tile[x + 8 * j + g][depth]);
+    }
     __syncthreads();
   }
-  for (int i = 0; i < 4; ++i)
-    for (int j = 0; j < 4; ++j) {
-      i64 row = strip.top + y + 16 * i, column = left + x + 16 * j;
-      if (row < strip.end && column < band.columns) sums_of_product[row * band.columns + column] = sums[i][j];
-    }
+  i64 columns = job->band.columns;
+  UNROLLED(i, 2) UNROLLED(j, 4) UNROLLED(at, 4) {
+    int row = y + 16 * i + 8 * (at / 2) + g, column = x + 8 * j + 2 * t + at % 2;
+    if (row < a.lines && column < b.lines) corner[row * columns + column] = sums[i][j][at];
+  }
 }
 
 __device__ double float4_value(int field) {

@@ -18,7 +18,7 @@ from tuner.workload import CHAINED, A, B, C, Gemm, Operand, byte_width, packing,
 from tuner.workload.formula import FLOAT, INTEGER, element
 
 BAND_ELEMENTS = 2**24  # of the sums that are held at a time
-_SIDE = 64  # of a block's square in `multiply`
+_TILE_ROWS, _TILE_COLUMNS = 64, 128  # of a block's tile in `multiply`
 _INTERVAL_BYTES, _STRIP_BYTES = 24, 24
 _VALUES_BYTES = 2**25  # for the intervals of a formula's steps, few enough to stay in the L2
 _MIDDLE, _SQUARE, _MAGNITUDE, _RADIUS = range(4)  # `Part`
@@ -186,7 +186,7 @@ class Reference:
 
         def summed() -> Iterator[tuple[_Band, tuple[float, ...]]]:
             for band in _bands(self._gemm, n, self._groups[-1][-1] if self._groups else self._gemm.m):
-                blocks = self._rows_of_squares(band) * ceil_div(n, _SIDE)
+                blocks = self._rows_of_tiles(band) * ceil_div(n, _TILE_COLUMNS)
                 for name, parts in passes.items():
                     job = a, b, parts, band, k, self._memory[name], self._memory.get("strips", 0)
                     self._harness.run("multiply", blocks, job)
@@ -194,15 +194,17 @@ class Reference:
 
         self._evaluate(steps, summed(), target)
 
-    def _rows_of_squares(self, band: _Band) -> int:
+    def _rows_of_tiles(self, band: _Band) -> int:
         """Counts those of `multiply`. With experts, it also writes their strips, so one launch takes all."""
         if not self._gemm.experts:
-            return band.products * ceil_div(band.rows, _SIDE)
+            return band.products * ceil_div(band.rows, _TILE_ROWS)
         spans = (
             (expert, max(first - band.first_row, 0), min(end - band.first_row, band.rows))
             for expert, first, end in self._groups
         )
-        strips = tuple((expert, top, end) for expert, first, end in spans for top in range(first, end, _SIDE))
+        strips = tuple(
+            (expert, top, end) for expert, first, end in spans for top in range(first, end, _TILE_ROWS)
+        )
         self._harness.device.write(self._memory["strips"], packed(strips))
         return len(strips)
 
@@ -231,7 +233,8 @@ def _groups(ends: Sequence[int]) -> list[tuple[int, int, int]]:
 
 def _bands(gemm: Gemm, columns: int, end: int) -> Iterator[_Band]:
     """Covers each product's rows before `end`."""
-    rows = min(max(BAND_ELEMENTS // columns // _SIDE * _SIDE or BAND_ELEMENTS // columns, 1), gemm.m)
+    fitting = BAND_ELEMENTS // columns
+    rows = min(max(fitting // _TILE_ROWS * _TILE_ROWS or fitting, 1), gemm.m)
     products = max(BAND_ELEMENTS // (gemm.m * columns), 1) if rows == gemm.m else 1
     for product in range(0, gemm.batch, products):
         for row in range(0, end, rows):
@@ -261,7 +264,7 @@ def _sizes(gemm: Gemm) -> dict[str, int]:
         "middle": 2 * gemm.m * gemm.width * byte_width(gemm.dtype) * (gemm.chain is not None),
         "unnormalised": 8 * gemm.m * gemm.k * gemm.is_normalised,
         "experts": 4 * gemm.m * bool(gemm.experts),
-        "strips": _STRIP_BYTES * (gemm.m // _SIDE + gemm.experts) if gemm.experts else 0,
+        "strips": _STRIP_BYTES * (gemm.m // _TILE_ROWS + gemm.experts) if gemm.experts else 0,
         MEANS: 8 * gemm.m * gemm.is_normalised,
         **{_WHOLE + name: size for name, size in _wholes(gemm).items()},
     }

@@ -27,7 +27,7 @@ from tuner.workload.columns import MAX_SIZE
 
 # A span's M grows by at least this share. Tiles that fit tighter add spans, and gain little.
 LEAST_GROWTH, MOST_GROWTH = 0.035, 0.25
-GROWTH_PER_US = 1 / 10_000  # of the floor, since the float64 references of a span take 500 times as long
+GROWTH_PER_US = 1 / 10_000  # of the floor, since a span takes as long as hundreds of calls
 SLOPE_GROWTHS = 4  # how far M may grow past a step, as long as the time of a row does not
 TRUSTED_GROWTHS = 8  # how far a span reaches on the model's word alone
 WIDEST_RATIO = 8  # of a span's last M to its first, which gives a single row a kernel of the smallest tile
