@@ -37,7 +37,7 @@ def data_for(gemm):
         data.extras |= {
             each.name: data.extras[each.name] / 8 for each in gemm.extras if not is_integer(each.dtype)
         }
-    if gemm.is_normalised:  # epsilon is under a root
+    if gemm.required_numbers:  # epsilon is under a root
         data.numbers = {name: abs(number) for name, number in data.numbers.items()}
     if is_integer(gemm.out_dtype) and gemm.out_dtype != "int32":
         data.numbers = {name: number / 8192 for name, number in data.numbers.items()}
@@ -57,6 +57,9 @@ def check_source(emulator, gemm, source, **placement):
     expected = reference.result(gemm, data.a, data.b, data.extras, data.numbers).astype(np.float64)
     assert np.isfinite(expected).mean() > 0.99, "poison would pass for a result"
     np.testing.assert_allclose(found, expected, rtol=tolerance, atol=tolerance)
+    for name, expected in reference.next_outputs(gemm, found, data.extras).items():
+        rtol = 1e-6 * (expected.dtype == np.float32)
+        np.testing.assert_allclose(data.written[name].astype(np.float64), expected.astype(np.float64), rtol)
 
 
 def check_schedule(emulator, gemm, schedule, gpu=H100):

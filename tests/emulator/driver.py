@@ -77,8 +77,8 @@ class Emulator:
     def run(self, source, a, b, c, *, blocks=every_block):
         self.run_call(source, call_values(a, b, c), [a, b], c, blocks=blocks)
 
-    def run_call(self, source, values, inputs, output, *, blocks=every_block, constants=None):
-        """Runs the plan's steps, and gives the workspace as they leave it.
+    def run_call(self, source, values, inputs, output, *, blocks=every_block, constants=None, further=()):
+        """Runs the plan's steps, and gives the workspace as they leave it. `further` has more outputs.
 
         `blocks` picks from a grid of clusters. Odd ones run their warps in reverse, so that a race is lost
         whichever way it goes. Before its wait, a dependent launch may read only the inputs among `constants`.
@@ -94,7 +94,7 @@ class Emulator:
         constants, settled = inputs if constants is None else constants, None
         for step in source.plan.steps:
             final = constants if settled is None else [*inputs, _unchanged_start(workspace, settled)]
-            self._allow(list(final), inputs, [output, workspace])
+            self._allow(list(final), inputs, [output, *further, workspace])
             launch, before = Launch(library, step, values), workspace.copy()
             columns, *others = launch.grid
             for turn, (x, y, z) in enumerate(blocks([columns // step.cluster, *others])):

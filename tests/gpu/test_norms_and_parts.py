@@ -6,7 +6,14 @@ import pytest
 
 import tuner
 from tests.gpu.test_kernels import failures
-from tests.support.kinds import FOLDED_NORMS, NORMS_AND_PARTS, QUANTISERS, mma_schedules, wgmma_schedules
+from tests.support.kinds import (
+    FOLDED_NORMS,
+    NORMS_AND_PARTS,
+    QUANTISERS,
+    SPLIT_NORMS,
+    mma_schedules,
+    wgmma_schedules,
+)
 from tuner.search.safe import SAFE_SCHEDULE
 from tuner.workload import Gemm
 
@@ -24,6 +31,13 @@ def test_a_folded_norm(jobs, gpu, m):
     if not gpu.has("wgmma"):
         pytest.skip("needs Hopper")
     assert failures(jobs, {replace(gemm, m=m): [schedule] for gemm, schedule in FOLDED_NORMS}) == []
+
+
+@pytest.mark.parametrize("m", [1, 23, 128])
+def test_a_split_norm(jobs, gpu, m):
+    if not gpu.has("wgmma"):
+        pytest.skip("needs Hopper")
+    assert failures(jobs, {replace(gemm, m=m): [schedule] for gemm, schedule in SPLIT_NORMS}) == []
 
 
 @pytest.mark.parametrize("fix", [{}, {"fold_norm": 1}], ids=["any", "folded"])

@@ -77,6 +77,10 @@ WORKLOADS = [
     ),
     small(k=203, epilogue="col_scale+bias", **QUANTISED),
     small(a_prologue="residual+rms_norm", epilogue="scale", fast_math=True, **QUANTISED),
+    small("bfloat16", n=128, epilogue="residual+start_norm"),
+    small("bfloat16", n=64, b_dtype="int4", group_size=128, epilogue="start_summed_norm"),
+    small("bfloat16", n=128, b_layout="nk", b_parts="64+64", epilogue="finish_norm+swiglu"),
+    small("bfloat16", k=4096, epilogue="finish_norm"),
     small(chain=33),
     small("bfloat16", chain=80, epilogue="bias+gelu", b_layout="nk", out_dtype="float32"),
     small(chain=24, epilogue="swiglu", a_prologue="col_scale", out_dtype="int8"),
@@ -244,10 +248,11 @@ def faults(gemm):
     is_curved = any(node.op in ("erf", "sigmoid", "min") for node in gemm.formula().nodes)
     possible = {
         drops_a_k_step: True,
-        applies_the_epilogue_twice: gemm.epilogue not in ("", "relu") and not gemm.is_gated,
+        applies_the_epilogue_twice: gemm.epilogue not in ("", "relu", "start_summed_norm")
+        and not gemm.is_gated,
         applies_the_epilogue_to_each_slice: not gemm.chain and (is_curved or "bias" in gemm.epilogue),
         swaps_gate_and_up: gemm.is_gated,
-        drops_the_epsilon: gemm.is_normalised,
+        drops_the_epsilon: gemm.required_numbers,
         normalises_by_a_alone: "+rms_norm" in gemm.a_prologue,
         rounds_through_float16: gemm.out_dtype == "float32",
         reads_the_first_product: gemm.batch > 1,
@@ -263,8 +268,8 @@ def faults(gemm):
         found[f"shifts the quantiser's scales along {axis}"] = quantises_with(
             lambda values, scales, _, axis=axis: (values, np.roll(scales, 1, axis))
         )
-    for extra in gemm.extras:
+    for extra in (each for each in gemm.extras if not each.name.startswith("next_")):
         for axis, size in ((-1, extra.columns), (-2, extra.rows), (-3, extra.batch)):
-            if size > 1:
+            if size > 1 and (extra.name, axis) != ("a_rms", -1):  # only their mean counts
                 found[f"shifts {extra.name} along {axis}"] = shifts(extra.name, axis)
     return found

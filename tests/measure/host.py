@@ -98,13 +98,14 @@ def logical_inputs(device, gemm, operands):
             values = values.mT if operand.is_transposed and (is_weight or operand.name == A) else values
         return (values if operand.batch > 1 or operand.is_per_expert else values[0]).astype(np.float64)
 
-    return logical(gemm.a), logical(gemm.b), {each.name: logical(each) for each in gemm.extras}
+    return logical(gemm.a), logical(gemm.b), {each.name: logical(each) for each in gemm.read_extras}
 
 
 class InNumPy:
     """Runs `compute(gemm, a, b, extras, numbers)` on the host. Leaves out the last `unwritten` bytes."""
 
     workspace_bytes = 0
+    next_outputs = staticmethod(reference.next_outputs)
 
     def __init__(self, device, gemm, compute=reference.result, approximate=False, unwritten=0):
         self.device, self.gemm, self.compute = device, gemm, compute
@@ -116,3 +117,5 @@ class InNumPy:
         content = self.output.tobytes()
         assert len(content) == self.gemm.c.bytes
         self.device.write(operands[C], content[: len(content) - self.unwritten])
+        for name, values in self.next_outputs(self.gemm, self.output, self.inputs[2]).items():
+            self.device.write(operands[name], values.tobytes())

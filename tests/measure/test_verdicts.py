@@ -92,9 +92,34 @@ def test_a_symmetric_product_may_mirror_its_sums_and_not_its_results(harness, ve
     assert bool(failure) == bool(gemm.epilogue)
 
 
+@pytest.mark.parametrize("gemm", [each for each in WORKLOADS if each.starts_norm], ids=str)
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("name", ["next_a", "next_rms"])
+def test_each_output_for_the_next_product_is_checked(harness, verification_of, gemm, name, axis):
+    def shifted(*arguments):
+        outputs = reference.next_outputs(*arguments)
+        return outputs | {name: np.roll(outputs[name], 1, axis)}
+
+    contender = InNumPy(harness.device, gemm)
+    contender.next_outputs = shifted
+    assert name.upper() in verification_of(gemm).check(contender, Data.EXACT).detail
+
+
+def test_a_finished_norm_must_count_every_root(harness, verification_of):
+    def drops_a_root(gemm, a, b, extras, numbers):
+        return reference.result(
+            gemm, a, b, extras | {"a_rms": extras["a_rms"] * (np.arange(256) > 0)}, numbers
+        )
+
+    gemm = small("bfloat16", k=4096, epilogue="finish_norm")
+    assert verification_of(gemm).check(InNumPy(harness.device, gemm, drops_a_root), Data.EXACT)
+
+
 @pytest.mark.parametrize("k", [1, 3, 32])
 def test_short_sums_pass(harness, verification_of, k):
-    of_any_k = (each for each in WORKLOADS if not (each.is_quantised or each.block_scales))
+    of_any_k = (
+        each for each in WORKLOADS if not (each.is_quantised or each.block_scales or each.splits_norm)
+    )
     for gemm in (replace(each.joined, k=k, n=10) for each in of_any_k):
         assert not failures(verification_of(gemm), InNumPy(harness.device, gemm, cases.as_hardware)), gemm
 

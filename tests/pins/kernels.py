@@ -14,6 +14,7 @@ from tests.support.kinds import (
     NORMS_AND_PARTS,
     QUANTISERS,
     SPLIT,
+    SPLIT_NORMS,
     WHOLE,
     mma_schedules,
     wgmma_schedules,
@@ -136,6 +137,7 @@ def _wgmma_cases():
     for number, gemm in enumerate(NORMS_AND_PARTS[:3]):
         yield KernelCase(f"norm-or-parts-{number}", gemm, wgmma(16, 64, 64, 3, swap=1))
     yield from (KernelCase(f"folded-norm-{number}", *case) for number, case in enumerate(FOLDED_NORMS))
+    yield from (KernelCase(f"split-norm-{number}", *case) for number, case in enumerate(SPLIT_NORMS))
     for number, gemm in enumerate(QUANTISERS[:2]):
         yield KernelCase(f"quantiser-{number}", gemm, wgmma(16, 64, 128, 3, swap=1))
     for turn, (label, gemm) in enumerate(SYMMETRIC.items()):

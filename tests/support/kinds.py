@@ -82,6 +82,39 @@ FOLDED_NORMS = [
         wgmma(16, 64, 128, 3, swap=1, cluster_k=2, split_k=2, early_steps=2, **_FOLD),
     ),
 ]
+_EARLY, _INT4 = {"dependent_launch": 1, "low_latency": 1}, {"b_dtype": "int4", "group_size": 128}
+SPLIT_NORMS = [
+    (
+        Gemm(11, 320, 512, "bfloat16", epilogue="residual+start_norm", constant_b=True, **NK),
+        wgmma(16, 32, 128, 3, cluster_k=2, early_steps=4, store=Store.PAIRS, **_EARLY),
+    ),
+    (
+        Gemm(27, 192, 512, "bfloat16", epilogue="bias+start_summed_norm", **_INT4),
+        wgmma(32, 128, 128, 3, swap=1, cluster_k=2, **_EARLY),
+    ),
+    (
+        Gemm(100, 448, 200, "bfloat16", epilogue="residual+residual+start_norm"),
+        wgmma(128, 48, 64, 3, consumers=2, cluster_n=2),
+    ),
+    (
+        Gemm(
+            13, 384, 576, "bfloat16", b_parts="192+128+64", epilogue="finish_norm+bias", constant_b=True, **NK
+        ),
+        wgmma(16, 32, 64, 4, early_steps=8, store=Store.PAIRS, **_EARLY),
+    ),
+    (
+        Gemm(29, 256, 1024, "bfloat16", epilogue="finish_norm+swiglu", **_INT4),
+        wgmma(32, 64, 128, 3, swap=1, cluster_k=2, **_EARLY),
+    ),
+    (
+        Gemm(120, 520, 4160, "bfloat16", epilogue="finish_norm", out_dtype="float32", **NK),
+        wgmma(48, 128, 64, 3, swap=1, consumers=2),
+    ),
+    (
+        Gemm(128, 144, 192, "bfloat16", epilogue="finish_norm+swiglu+residual"),
+        wgmma(128, 32, 64, 3),
+    ),
+]
 QUANTISERS = [
     Gemm(16, 2112, 1536, "bfloat16", a_prologue=NORM, constant_b=True, **QUANTISED | BLOCKS),
     Gemm(77, 576, 640, epilogue="swiglu", **QUANTISED | BLOCKS),

@@ -95,6 +95,8 @@ def evaluate(root, x, tensors=None, numbers=None):
 def _leaf(node, x, tensors, numbers, gated):
     if node.op in ("constant", "number"):
         return node.value if node.op == "constant" else numbers[node.text]
+    if node.op == "mean_square":
+        return _MEANINGS[node.op](tensors["a_rms"])
     if node.op == "x":
         return np.split(x, 2, -1)[node.up] if gated else x
     if node.tensor.factor and numbers[node.tensor.factor] == 0:
@@ -190,6 +192,15 @@ def result(gemm, a, b, extras=None, numbers=None, multiply=np.matmul):
         if gemm.chain:
             value = multiply(rounded(value, gemm.dtype), np.asarray(extras["chained"]).astype(np.float64))
     return stored(value, gemm.out_dtype)
+
+
+def next_outputs(gemm, c, extras):
+    """What a product that starts a norm writes beside C, by name."""
+    if not gemm.starts_norm:
+        return {}
+    x = rounded(c.astype(np.float64) + extras.get("next_residual", 0), "float32")
+    roots = np.sqrt(np.mean(np.square(x.reshape(len(x), -1, 16)), -1))
+    return {"next_a": stored(x * extras["next_col_scale"], gemm.dtype), "next_rms": stored(roots, "float32")}
 
 
 def _of_one_expert(gemm, expert, a, b, extras, numbers, multiply):

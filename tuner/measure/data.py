@@ -8,7 +8,7 @@ from enum import Enum
 from tuner.measure.sizing import FLOAT16_SIZES, SATURATING, Choice, Sizes, X, fit
 from tuner.workload import CHAINED, FLOAT8, HALVES, A, B, C, Gemm, Operand, Role, packing, routing, scaling
 from tuner.workload.dtypes import byte_width, is_integer, whole_range
-from tuner.workload.operand import chained_name
+from tuner.workload.operand import A_RMS, RMS_GROUP, chained_name
 
 _NUMBERS = (0.75, -1.5, 1.25, -0.625)
 # Up to here the output type holds every whole number, so that rounding cannot hide a lost term.
@@ -160,7 +160,12 @@ def _sources(gemm: Gemm, data: Data) -> dict[str, Source]:
     else:
         sources[A], sources[B] = _float_operands(gemm, data, sources)
     scales = Integers(1, 7, unit=0.25) if data is Data.EXACT else _factor(1.0)
-    return sources | {each.name: scales for each in gemm.extras if each.role is Role.BLOCK_SCALE}
+    sources |= {each.name: scales for each in gemm.extras if each.role is Role.BLOCK_SCALE}
+    if gemm.finishes_norm:  # without a factor for each row, their means would all be alike
+        sources[A_RMS] = replace(scales, run=gemm.k // RMS_GROUP)
+    for tensor in gemm.next_formula.tensors:
+        sources[tensor.name] = sources[C] if tensor.by_row else Normal(1.0, positive=False)
+    return sources
 
 
 def distribution(gemm: Gemm, data: Data) -> Source:

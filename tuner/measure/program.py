@@ -10,8 +10,6 @@ from tuner.workload import Gemm, Operand
 from tuner.workload.accuracy import Bound
 from tuner.workload.formula import FLOAT, INTEGER, MEAN_SQUARE, Node
 
-MEANS = "<means>"  # among the addresses: the least mean square of each row, and then the most, as float32
-
 
 class Matrix(NamedTuple):
     """A matrix of intervals, with their ends at two addresses. Those are the same if it is exact."""
@@ -35,7 +33,7 @@ class Step(NamedTuple):
     shift: int
 
 
-_NO_MATRIX = Matrix(0, 0, FLOAT, 0, 0, 0)
+NO_MATRIX = Matrix(0, 0, FLOAT, 0, 0, 0)
 
 
 def dense(address: int, dtype: str, rows: int, columns: int, transposed: bool = False) -> Matrix:
@@ -45,21 +43,25 @@ def dense(address: int, dtype: str, rows: int, columns: int, transposed: bool = 
 
 
 def program(
-    gemm: Gemm, root: Node, addresses: Mapping[str, int], approximate: bool, operand: Matrix | None = None
+    gemm: Gemm,
+    root: Node,
+    addresses: Mapping[str, int],
+    approximate: bool,
+    operand: Matrix | None = None,
+    means: Matrix = NO_MATRIX,
 ) -> tuple[Step, ...]:
-    """A formula's steps. `x` is the element of `operand`, or without one the sum."""
+    """A formula's steps. `x` is the element of `operand`, or else the sum. `means` has its mean squares."""
     places, given = {node: place for place, node in enumerate(root.nodes)}, numbers(gemm)
     tensors = {extra.name: _broadcast(extra, addresses.get(extra.name, 0)) for extra in gemm.extras}
     steps = []
     for node in root.nodes:
-        op, constant, tensor, args = node.op, 0.0, _NO_MATRIX, node.args
+        op, constant, tensor, args = node.op, 0.0, NO_MATRIX, node.args
         if op in ("constant", "number"):
             op, constant = "constant", float(node.value if op == "constant" else given[node.text])
         elif node.tensor is not None:
             tensor = tensors[node.tensor.name]
         elif op == MEAN_SQUARE:
-            means = addresses[MEANS]
-            op, tensor, args = "read", Matrix(means, means + 4 * gemm.m, FLOAT, 0, 1, 0), ()
+            op, tensor, args = "read", means, ()
         elif op == "x" and operand is not None:
             op, tensor = "read", operand
         arguments = (*(places[argument] for argument in args), -1, -1, -1)[:3]

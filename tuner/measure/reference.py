@@ -10,12 +10,13 @@ from typing import NamedTuple
 from tuner.measure.contender import Addresses
 from tuner.measure.data import Data, is_bare_product, operand_dtype
 from tuner.measure.harness import THREADS, Harness, packed
-from tuner.measure.program import MEANS, Matrix, Step, dense, program
+from tuner.measure.program import NO_MATRIX, Matrix, Step, dense, program
 from tuner.measure.routes import checked_routing
 from tuner.measure.tolerance import Tolerance, chained_tolerance, tolerance
 from tuner.plan import ceil_div
-from tuner.workload import CHAINED, A, B, C, Gemm, Operand, byte_width, packing, scaling
-from tuner.workload.formula import FLOAT, INTEGER, element
+from tuner.workload import CHAINED, A, B, C, Gemm, Operand, Role, byte_width, packing, scaling
+from tuner.workload.formula import FLOAT, INTEGER, Node, apply, element, mean_square
+from tuner.workload.operand import A_RMS, NEXT_A, NEXT_RMS, RMS_GROUP
 
 BAND_ELEMENTS = 2**24  # of the sums that are held at a time
 _TILE_ROWS, _TILE_COLUMNS = 64, 128  # of a block's tile in `multiply`
@@ -46,8 +47,12 @@ class Reference:
     def __init__(self, harness: Harness, gemm: Gemm, owner: ExitStack) -> None:
         self._harness, self._gemm, self._in_parts = harness, gemm.joined, gemm
         self._memory = {name: harness.device.allocate(size, owner) for name, size in _sizes(gemm).items()}
-        ends_dtype = INTEGER if gemm.out_dtype == INTEGER else FLOAT
-        self.expected = {C: self._ends("expected", ends_dtype, gemm.m, gemm.out_n)}
+        self.expected = {
+            each.name: self._ends(
+                each.name, INTEGER if each.dtype == INTEGER else FLOAT, gemm.m, each.columns
+            )
+            for each in _outputs(gemm)
+        }
         self._operands = {each.name: each for each in gemm.joined.operands}
         self._groups: list[tuple[int, int, int]] = []
 
@@ -70,9 +75,8 @@ class Reference:
             experts = (array.array("i", [expert]) * (end - first) for expert, first, end in self._groups)
             self._harness.device.write(self._memory["experts"], b"".join(experts))
         addresses = {**addresses, **dict(self._joined(addresses))}
-        if gemm.is_normalised:
-            addresses[MEANS] = self._mean_squares(addresses)
-        a = a or self._factor(A, addresses, "a_prologue")
+        means = self._of_rows(addresses)
+        a = a or self._factor(A, addresses, "a_prologue", means)
         b = self._dequantised(addresses) if gemm.is_quantised else self._factor(B, addresses, "b_prologue")
         if gemm.quantise_a:
             a = self._quantised(a)
@@ -80,7 +84,7 @@ class Reference:
             a = self._block_scaled(gemm.a, scaling.A_SCALES, 1, addresses)
         if gemm.block_scales:
             b = self._block_scaled(gemm.b, scaling.B_SCALES, scaling.BLOCK, addresses)
-        steps = program(gemm, gemm.formula(), addresses, approximate)
+        steps = program(gemm, gemm.formula(), addresses, approximate, means=means)
         # A plain workload's tolerance covers the rounding of its output.
         is_rounded = not is_bare_product(gemm) or allowed == Tolerance()
         last = _Target(self.expected[C], gemm.out_dtype if is_rounded else FLOAT, gemm.out_n)
@@ -88,6 +92,8 @@ class Reference:
             a, last = a._replace(batch_stride=0), last._replace(matrix=last.matrix._replace(batch_stride=0))
         if gemm.chain is None:
             self._product(a, b, gemm.n, gemm.k, allowed, steps, last)
+            if gemm.starts_norm:
+                self._start_norm(addresses)
             return
         middle = self._ends("middle", gemm.dtype, gemm.m, gemm.width)
         self._product(a, b, gemm.n, gemm.k, allowed, steps, _Target(middle, gemm.dtype, gemm.width))
@@ -104,16 +110,55 @@ class Reference:
                 self._harness.device.copy(target, addresses[part.name], part.bytes)
                 target += part.bytes
 
-    def _mean_squares(self, addresses: Addresses) -> int:
-        """Takes A through the steps before its norm, and gives the address of the rows' mean squares."""
+    def _of_rows(self, addresses: Addresses) -> Matrix:
+        """The mean square of each row that is normalised, broadcast along the row."""
         gemm, (m, k) = self._gemm, (self._gemm.m, self._gemm.k)
-        (root,), ends = gemm.formula("a_prologue").mean_square.args, self._ends("unnormalised", FLOAT, m, k)
-        steps = program(gemm, root, addresses, False, dense(addresses[A], gemm.dtype, m, k))
-        self._evaluate(steps, iter([(_Band(0, 1, 0, m, k), _NO_SUMS)]), _Target(ends, FLOAT, k))
-        self._harness.sweep("mean_squares", self._memory[MEANS], ends.low, ends.high, m, k)
-        return self._memory[MEANS]
+        if gemm.finishes_norm:
+            rows = dense(addresses[A_RMS], FLOAT, m, k := k // RMS_GROUP)
+        elif gemm.is_normalised:
+            (root,), rows = (
+                gemm.formula("a_prologue").mean_square.args,
+                self._ends("unnormalised", FLOAT, m, k),
+            )
+            self._map(root, addresses, dense(addresses[A], gemm.dtype, m, k), _Target(rows, FLOAT, k))
+        else:
+            return NO_MATRIX
+        return self._mean_squares(rows, 1, k)._replace(column_stride=0)
 
-    def _factor(self, name: str, addresses: Addresses, prologue: str = "") -> Matrix:
+    def _mean_squares(self, matrix: Matrix, runs: int, length: int) -> Matrix:
+        """Those of the runs that make up each of a dense matrix's rows."""
+        means = self._ends("means", FLOAT, self._gemm.m, runs)
+        self._harness.sweep("mean_squares", means.low, matrix.low, matrix.high, self._gemm.m * runs, length)
+        return means
+
+    def _start_norm(self, addresses: Addresses) -> None:
+        gemm, c, runs = self._gemm, self.expected[C], self._gemm.n // RMS_GROUP
+        self._map(gemm.next_formula, addresses, c, _Target(self.expected[NEXT_A], gemm.dtype, gemm.n))
+        rows = self._ends("unnormalised", FLOAT, gemm.m, gemm.n)
+        self._map(gemm.next_formula.args[0], addresses, c, _Target(rows, FLOAT, gemm.n))
+        roots, means = (
+            _Target(self.expected[NEXT_RMS], FLOAT, runs),
+            self._mean_squares(rows, runs, RMS_GROUP),
+        )
+        self._map(apply("sqrt", mean_square()), addresses, NO_MATRIX, roots, means)
+
+    def _map(
+        self,
+        root: Node,
+        addresses: Addresses,
+        x: Matrix,
+        target: _Target,
+        means: Matrix = NO_MATRIX,
+        rows: int = 0,
+    ) -> None:
+        """Applies a formula to each element of a matrix that has so many rows, or else M."""
+        gemm = self._gemm
+        band = _Band(0, gemm.batch, 0, rows or gemm.m, target.columns)
+        self._evaluate(program(gemm, root, addresses, False, x, means), iter([(band, _NO_SUMS)]), target)
+
+    def _factor(
+        self, name: str, addresses: Addresses, prologue: str = "", means: Matrix = NO_MATRIX
+    ) -> Matrix:
         """A matrix as it is multiplied, which is after its prologue if the workload has that one."""
         gemm, operand = self._gemm, self._operands[name]
         sizes = operand.rows, operand.columns
@@ -122,8 +167,7 @@ class Reference:
             return given
         rows, columns = sizes[::-1] if operand.is_transposed else sizes
         target = _Target(self._ends("operand", gemm.dtype, rows, columns), gemm.dtype, columns)
-        steps = program(gemm, gemm.formula(prologue), addresses, False, given)
-        self._evaluate(steps, iter([(_Band(0, gemm.batch, 0, rows, columns), _NO_SUMS)]), target)
+        self._map(gemm.formula(prologue), addresses, given, target, means, rows)
         return target.matrix
 
     def _dequantised(self, addresses: Addresses) -> Matrix:
@@ -241,6 +285,10 @@ def _bands(gemm: Gemm, columns: int, end: int) -> Iterator[_Band]:
             yield _Band(product, min(products, gemm.batch - product), row, min(rows, end - row), columns)
 
 
+def _outputs(gemm: Gemm) -> list[Operand]:
+    return [each for each in gemm.operands if each.role is Role.OUTPUT]
+
+
 def _wholes(gemm: Gemm) -> dict[str, int]:
     """The bytes of each operand that comes in parts."""
     return {each.name: each.bytes for each in gemm.joined.operands if gemm.parts_of(each.name)}
@@ -253,7 +301,7 @@ def _sizes(gemm: Gemm) -> dict[str, int]:
     weights = gemm.b.batch * gemm.n * gemm.k
     has_prologue = bool(gemm.a_prologue or gemm.b_prologue)
     sizes = {
-        "expected": 8 * gemm.batch * gemm.m * gemm.out_n,
+        **{each.name: 8 * gemm.batch * gemm.m * each.columns for each in _outputs(gemm)},
         "products": plane,
         "squares": plane * (not is_bare_product(gemm)),
         "slack": plane * bool(has_prologue or gemm.chain or gemm.experts),
@@ -262,10 +310,10 @@ def _sizes(gemm: Gemm) -> dict[str, int]:
         _SCALED + A: gemm.m * gemm.k * (8 if gemm.quantise_a else 4 * gemm.block_scales),
         _SCALED + B: 4 * weights * gemm.block_scales,
         "middle": 2 * gemm.m * gemm.width * byte_width(gemm.dtype) * (gemm.chain is not None),
-        "unnormalised": 8 * gemm.m * gemm.k * gemm.is_normalised,
+        "unnormalised": 8 * gemm.m * (gemm.k * gemm.is_normalised + gemm.n * gemm.starts_norm),
         "experts": 4 * gemm.m * bool(gemm.experts),
         "strips": _STRIP_BYTES * (gemm.m // _TILE_ROWS + gemm.experts) if gemm.experts else 0,
-        MEANS: 8 * gemm.m * gemm.is_normalised,
+        "means": 8 * gemm.m * (gemm.n // RMS_GROUP if gemm.starts_norm else bool(gemm.required_numbers)),
         **{_WHOLE + name: size for name, size in _wholes(gemm).items()},
     }
     return {name: size for name, size in sizes.items() if size}

@@ -127,7 +127,7 @@ def _size(node: Node, args: list[float], named: dict[str, float]) -> float:
         case "sqrt" | "rsqrt":
             return args[0] ** (0.5 if node.op == "sqrt" else -0.5)
         case "mean_square":
-            return args[0] ** 2
+            return args[0] ** 2 if args else 1.0
         case "pow":
             return args[0] ** min(args[1], 8)
         case "exp":

@@ -128,6 +128,8 @@ def _matches(
     gemm, m = _workload(request, spelling, sizes), math.prod(sizes.rows) or 1
     if m > MAX_SIZE:
         raise InputError(f"m must be from 1 to {MAX_SIZE}, not {m}")
+    if gemm.splits_norm:
+        raise InputError("only torch.compile and vLLM split a norm: give rms_norm as the second a_prologue")
     if gemm.is_gated and sizes.n % 2:
         raise InputError(f"swiglu needs an even N, the gate's columns and then the up's, not {sizes.n}")
     width = sizes.n // 2 if gemm.is_gated else sizes.n

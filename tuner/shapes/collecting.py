@@ -196,7 +196,7 @@ def _at_fitting_sizes(gemm: Gemm) -> Gemm:
     if gemm.is_expert_layer:
         return replace(gemm, m=1, n=MAX_NORMALISED_K, k=MAX_NORMALISED_K, batch=1)
     k = MAX_NORMALISED_K if gemm.is_normalised or gemm.quantise_a else gemm.k
-    return replace(gemm, n=sum(gemm.part_sizes), k=k, batch=1)
+    return replace(gemm, m=1, n=sum(gemm.part_sizes), k=k, batch=1)
 
 
 def _shortened(message: str) -> str:

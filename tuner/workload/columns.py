@@ -154,7 +154,8 @@ class Columns:
     @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         """The tensors that its formulas read."""
-        return tuple(tensor for column in FORMULA_COLUMNS for tensor in self.formula(column).tensors)
+        roots = *map(self.formula, FORMULA_COLUMNS), self.next_formula
+        return tuple(tensor for root in roots for tensor in root.tensors)
 
     @functools.cached_property
     def numbers(self) -> tuple[str, ...]:
@@ -164,7 +165,7 @@ class Columns:
     @property
     def required_numbers(self) -> tuple[str, ...]:
         """The numbers that a call must give. Any other is 1 if it is left out."""
-        return (steps.NORM_EPS,) * self.is_normalised
+        return (steps.NORM_EPS,) * (self.is_normalised or self.finishes_norm)
 
     @property
     def is_quantised(self) -> bool:
@@ -193,6 +194,24 @@ class Columns:
     @property
     def is_normalised(self) -> bool:
         return steps.RMS_NORM in self.a_prologue.split("+")
+
+    @property
+    def starts_norm(self) -> bool:
+        return self.epilogue.rpartition("+")[2] in steps.NEXT_STEPS
+
+    @property
+    def finishes_norm(self) -> bool:
+        return self.epilogue.partition("+")[0] == steps.FINISH_NORM
+
+    @property
+    def splits_norm(self) -> bool:
+        return self.starts_norm or self.finishes_norm
+
+    @property
+    def next_formula(self) -> Node:
+        """What takes C to the next product's A: the norm's input times its weight, or else `x` alone."""
+        text = steps.NEXT_STEPS.get(self.epilogue.rpartition("+")[2], "")
+        return steps.formula_of(text, FLOAT, self.dtype, "next_")
 
     @functools.cached_property
     def is_gated(self) -> bool:
@@ -238,7 +257,7 @@ class Columns:
     @functools.cached_property
     def _of_float8_a(self) -> Self:
         by_token = [] if self.block_scales else [scaling.TOKEN_STEP]
-        epilogue = "+".join(filter(None, [*by_token, self.epilogue]))
+        epilogue = steps.joined(*by_token, self.epilogue)
         return replace(
             self, dtype=scaling.QUANTISED_A_DTYPE, a_prologue="", epilogue=epilogue, quantise_a=False
         )

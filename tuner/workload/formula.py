@@ -118,8 +118,8 @@ def element(dtype: str) -> Node:
     return Node("x", dtype)
 
 
-def mean_square(node: Node) -> Node:
-    return Node(MEAN_SQUARE, FLOAT, (node,))
+def mean_square(*row: Node) -> Node:
+    return Node(MEAN_SQUARE, FLOAT, row)
 
 
 def constant(value: float) -> Node:

@@ -9,7 +9,7 @@ from typing import Any
 
 from tuner.workload import routing
 from tuner.workload.columns import FORMULA_COLUMNS, Columns
-from tuner.workload.operand import Operand
+from tuner.workload.operand import Operand, Role
 from tuner.workload.table import operands_of
 
 
@@ -68,6 +68,10 @@ class Gemm(Columns):
     def extras(self) -> tuple[Operand, ...]:
         """The operands that calls and plans know by their names."""
         return self.operands[3:]
+
+    @property
+    def read_extras(self) -> tuple[Operand, ...]:
+        return tuple(each for each in self.extras if each.role is not Role.OUTPUT)
 
     @property
     def any_m(self) -> "Gemm":

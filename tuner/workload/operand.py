@@ -7,6 +7,8 @@ from tuner.workload.dtypes import DTYPE_BITS
 
 A, B, C = "<a>", "<b>", "<c>"  # no tensor of a formula can be called so
 CHAINED = "chained"  # a chain's second matrix
+NEXT_A, NEXT_RMS, A_RMS = "next_a", "next_rms", "a_rms"  # see split_norm.py
+RMS_GROUP = 16  # elements of a row that share one of those
 
 
 def part_name(whole: str, index: int) -> str:

@@ -35,7 +35,12 @@ GATES = ("swiglu", "clamped_swiglu")
 ACTIVATIONS = ("relu", "gelu", "gelu_tanh", "silu", *GATES)
 RMS_NORM, NORM_EPS = "rms_norm", "a_eps"  # a step, and the number that it brings
 ELEMENTWISE_STEPS = (*TENSOR_STEPS, *ACTIVATIONS)
-STEPS = (*ELEMENTWISE_STEPS, RMS_NORM)
+# See split_norm.py.
+START_NORM, START_SUMMED_NORM, FINISH_NORM = "start_norm", "start_summed_norm", "finish_norm"
+NORM_WEIGHT = "col_scale(bfloat16)"
+NEXT_STEPS = {START_NORM: NORM_WEIGHT, START_SUMMED_NORM: f"residual+{NORM_WEIGHT}"}  # from C to the next A
+SPLIT_NORM_STEPS = (*NEXT_STEPS, FINISH_NORM)
+STEPS = (*ELEMENTWISE_STEPS, RMS_NORM, *SPLIT_NORM_STEPS)
 
 _TYPED = re.compile(rf"({'|'.join(TENSOR_STEPS)})\s*\(\s*(\w+)\s*\)")
 _TERM = re.compile(r"[(\s]*(x|-?[0-9.]+)[)\s]*")
@@ -58,6 +63,15 @@ def split(text: str) -> list[str]:
             steps.append(text[start:place])
             start = place + 1
     return [step.strip() for step in (*steps, text[start:])]
+
+
+def joined(*texts: str) -> str:
+    return "+".join(filter(None, texts))
+
+
+def row_factor(*row: Node) -> Node:
+    """What an RMSNorm multiplies a row by. Without one, the mean square is that of `a_rms`."""
+    return apply("rsqrt", apply("add", mean_square(*row), number(NORM_EPS)))
 
 
 def canonical(text: object, column: str, x_dtype: str, added_dtype: str) -> str:
@@ -98,8 +112,10 @@ def formula_of(text: str, x_dtype: str, added_dtype: str, prefix: str = "") -> N
             x = _with_tensor(x, name, typed or _default_dtype(name, added_dtype), label)
         elif name == RMS_NORM:
             x = converted(x, FLOAT, name)
-            x = apply("mul", x, apply("rsqrt", apply("add", mean_square(x), number(NORM_EPS))))
-        else:
+            x = apply("mul", x, row_factor(x))
+        elif name == FINISH_NORM:
+            x = apply("mul", x, row_factor())
+        elif name not in NEXT_STEPS:
             x = _activated(x, name) if name in ACTIVATIONS else notation.parse(step, x)
     return x
 
@@ -112,7 +128,7 @@ def _spelling(step: str, column: str, x_dtype: str, added_dtype: str) -> str:
         return name if dtype == _default_dtype(name, added_dtype) else f"{name}({dtype})"
     if "(" not in step and step != "x":
         what = "an epilogue step" if column == "epilogue" else f"a step of {column}"
-        known = STEPS if column == "a_prologue" else ELEMENTWISE_STEPS
+        known = (*ELEMENTWISE_STEPS, *[RMS_NORM] * (column == "a_prologue"))
         raise InputError(f"{what} must be one of {', '.join(known)}, or a formula, not {step!r}")
     text = notation.written(notation.parse(step, element(x_dtype)))
     return text if "(" in text or text == "x" else f"max({text},{text})"  # a bare number is no step

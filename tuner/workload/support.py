@@ -12,6 +12,8 @@ from tuner.workload.operand import CHAINED, Role
 
 MAX_TENSORS = 6  # of a workload's formulas
 MAX_NORMALISED_K = 2**15  # a block keeps a row in its registers
+MAX_SPLIT_NORM_M = 128  # with more rows, a kernel of its own is the cheaper way to normalise
+SPLIT_NORM_MULTIPLE = 64  # so that a row's roots are whole vectors
 MAX_PARTS, PART_MULTIPLE = 3, 64
 _BYTES = ("int8", "uint8")
 _FLOATS = (*HALVES, "float32")
@@ -58,6 +60,7 @@ def _of_a_product(gemm: Gemm) -> Iterator[str]:
     yield from _of_formulas(gemm)
     yield from _of_a_chain(gemm)
     yield from _of_a_norm(gemm)
+    yield from _of_a_split_norm(gemm)
     yield from _of_parts(gemm)
     yield from _of_symmetry(gemm)
 
@@ -121,8 +124,8 @@ def _of_symmetry(gemm: Gemm) -> Iterator[str]:
     if not is_float or gemm.compute_dtype == "float16":
         yield f"symmetric takes and writes {' or '.join(_FLOATS)}, and sums in float32"
     others = gemm.a_prologue, gemm.b_prologue, gemm.is_gated, gemm.chain, gemm.b_parts, gemm.experts
-    if any(others) or gemm.batch_invariant:
-        yield "symmetric takes no prologue, gate, chain, b_parts, experts or batch_invariant"
+    if any(others) or gemm.batch_invariant or gemm.splits_norm:
+        yield "symmetric takes no prologue, gate, norm, chain, b_parts, experts or batch_invariant"
 
 
 def _is_a_linear_layer(gemm: Gemm) -> bool:
@@ -219,13 +222,32 @@ def _of_a_chain(gemm: Gemm) -> Iterator[str]:
 
 
 def _of_a_norm(gemm: Gemm) -> Iterator[str]:
-    every_step = f"{gemm.a_prologue}+{gemm.b_prologue}+{gemm.epilogue}".split("+")
-    if every_step.count(steps.RMS_NORM) > gemm.is_normalised:
+    if _every_step(gemm).count(steps.RMS_NORM) > gemm.is_normalised:
         yield "rms_norm can only be in a_prologue, and only once"
     if gemm.is_normalised and (gemm.a_layout != "mk" or gemm.batch > 1 or gemm.chain):
         yield "rms_norm needs A stored as mk, and takes no chain and no batch: fold that into M"
     if gemm.is_normalised and gemm.k > MAX_NORMALISED_K:
         yield f"rms_norm takes rows of up to {MAX_NORMALISED_K} elements, not {gemm.k}"
+
+
+def _of_a_split_norm(gemm: Gemm) -> Iterator[str]:
+    if not (used := [step for step in _every_step(gemm) if step in steps.SPLIT_NORM_STEPS]):
+        return
+    if len(used) > 1 or not gemm.splits_norm:
+        yield "an epilogue may begin with finish_norm, or else end with start_norm or start_summed_norm"
+    others = gemm.a_prologue, gemm.b_prologue, gemm.chain, gemm.experts, gemm.quantise_a, gemm.batch_invariant
+    if any(others) or gemm.batch > 1 or gemm.numbers != gemm.required_numbers:
+        yield "a split norm takes no prologue, addend, batch, chain, experts, quantise_a or batch_invariant"
+    if gemm.dtype != "bfloat16" or (gemm.starts_norm and (gemm.out_dtype != gemm.dtype or gemm.is_gated)):
+        yield "a split norm takes bfloat16, and its first product writes that, without swiglu"
+    if (gemm.n if gemm.starts_norm else gemm.k) % SPLIT_NORM_MULTIPLE:
+        yield f"a split norm needs rows of a multiple of {SPLIT_NORM_MULTIPLE} elements"
+    if gemm.m > MAX_SPLIT_NORM_M:
+        yield f"a split norm takes an M up to {MAX_SPLIT_NORM_M}"
+
+
+def _every_step(gemm: Gemm) -> list[str]:
+    return f"{gemm.a_prologue}+{gemm.b_prologue}+{gemm.epilogue}".split("+")
 
 
 def _of_parts(gemm: Gemm) -> Iterator[str]:

@@ -5,12 +5,25 @@ from collections.abc import Iterator
 from tuner.workload import routing, scaling
 from tuner.workload.columns import FORMULA_COLUMNS, Columns
 from tuner.workload.formula import FLOAT, INTEGER, Tensor
-from tuner.workload.operand import CHAINED, A, B, C, Operand, Role, chained_name, part_name
+from tuner.workload.operand import (
+    A_RMS,
+    CHAINED,
+    NEXT_A,
+    NEXT_RMS,
+    RMS_GROUP,
+    A,
+    B,
+    C,
+    Operand,
+    Role,
+    chained_name,
+    part_name,
+)
 from tuner.workload.packing import scale_pitch
 
 
 def operands_of(gemm: Columns) -> tuple[Operand, ...]:
-    return tuple(dict.fromkeys(_rows(gemm)))
+    return tuple(dict.fromkeys((*_rows(gemm), *_of_a_split_norm(gemm))))
 
 
 def _rows(gemm: Columns) -> Iterator[Operand]:
@@ -37,6 +50,17 @@ def _of_a_product(gemm: Columns) -> Iterator[Operand]:
     for column, rows, columns in zip(FORMULA_COLUMNS, "mkm", (k, n, gemm.width), strict=True):
         for tensor in gemm.formula(column).tensors if getattr(gemm, column) else ():
             yield _read_by_formula(gemm, column, tensor, rows, n if tensor.gated else columns)
+
+
+def _of_a_split_norm(gemm: Columns) -> Iterator[Operand]:
+    """These come last, and the outputs last of all."""
+    m, n, by_m = gemm.m, gemm.n, ("m", "")
+    if gemm.finishes_norm:
+        yield Operand(A_RMS, Role.BLOCK_SCALE, FLOAT, m, max(gemm.k // RMS_GROUP, 1), axes=by_m)
+    if gemm.starts_norm:
+        yield from (_read_by_formula(gemm, "", each, "m", n) for each in gemm.next_formula.tensors)
+        yield Operand(NEXT_A, Role.OUTPUT, gemm.dtype, m, n, axes=by_m)
+        yield Operand(NEXT_RMS, Role.OUTPUT, FLOAT, m, max(n // RMS_GROUP, 1), axes=by_m)
 
 
 def _block_scales(gemm: Columns) -> Iterator[Operand]:
@@ -68,7 +92,7 @@ def _in_parts(gemm: Columns) -> Iterator[Operand]:
     spanning = (each for each in gemm.formula().tensors if each.gated == gemm.is_gated)
     in_parts = {B, *(tensor.name for tensor in spanning if tensor.kind == "column")}
     for index, size in enumerate(gemm.part_sizes):
-        for whole in operands_of(gemm.joined):
+        for whole in _of_a_product(gemm.joined):
             if whole.name in in_parts:
                 part = whole._replace(name=part_name(whole.name, index), axes=("", ""), part_of=whole.name)
                 yield part._replace(rows=size) if whole.is_transposed else part._replace(columns=size)

@@ -11,7 +11,8 @@ from tuner.hardware import H100
 from tuner.rules.families import family_of
 from tuner.rules.mma.decisions import Decisions
 from tuner.runtime.values import float_bits
-from tuner.workload import CHAINED, DTYPE_BITS, B, is_integer, packing
+from tuner.workload import CHAINED, DTYPE_BITS, B, Role, is_integer, packing
+from tuner.workload.operand import A_RMS
 
 SMALL = Decisions(warps_m=2, warps_n=2, warp_m=16, warp_n=16, k_steps=2, stages=3)
 
@@ -29,6 +30,7 @@ class Data:
     b: np.ndarray
     extras: dict = field(default_factory=dict)
     numbers: dict = field(default_factory=dict)
+    written: dict = field(default_factory=dict)
 
 
 def whole_numbers(gemm, seed=0):
@@ -48,7 +50,7 @@ def whole_numbers(gemm, seed=0):
     data = Data(a, drawn(gemm.b_dtype, *batch(gemm.b), gemm.k, gemm.part_sizes[0]))
     if gemm.symmetric:
         data.b = a.swapaxes(-1, -2)  # a view, so that it follows what is done to A
-    for extra in gemm.extras:
+    for extra in gemm.read_extras:
         shape = (*batch(extra), extra.rows, extra.columns)
         if extra.name == CHAINED:
             shape = *batch(extra), gemm.width, gemm.chain
@@ -89,7 +91,7 @@ def placed_packed(values, dtype, **options):
 def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=None, dense=False):
     """Gives the output. `in_place` names the matrix among the extras that it overwrites.
 
-    With `dense`, the formulas' tensors lie as A does.
+    With `dense`, the formulas' tensors lie as A does. Any further outputs are left in `data.written`.
     """
     options = {"padding": padding, "misaligned": misaligned}
     a = Placed(data.a, gemm.dtype, transposed=gemm.a_layout == "km", **options)
@@ -97,9 +99,9 @@ def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=
         b = placed_packed(data.b, gemm.b_dtype, **options)
     else:
         b = Placed(data.b, gemm.b_dtype, transposed=gemm.b_layout == "nk", **options)
-    c = Placed(np.zeros((gemm.batch, gemm.c.rows, gemm.out_n)), gemm.out_dtype, **options)
-    poison(c.memory)
-    extras = {extra.name: _extra(gemm, extra, data, padding, dense) for extra in gemm.extras}
+    c = _unwritten(gemm.c, options)
+    others = {each.name: _unwritten(each, options) for each in gemm.extras if each.role is Role.OUTPUT}
+    extras = {extra.name: _extra(gemm, extra, data, padding, dense) for extra in gemm.read_extras}
     if in_place:
         c.view[...], extras[in_place] = data.extras[in_place], c
     values = {"m": gemm.m, "n": gemm.n, "k": gemm.k, "batch": gemm.batch}
@@ -109,7 +111,7 @@ def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=
             f"{name}_pitch": matrix.pitch,
             f"{name}_batch_stride": matrix.batch_stride,
         }
-    for name, extra in extras.items():
+    for name, extra in (extras | others).items():
         numbers = (0, 1, 1, 1) if extra is None else (extra.address, *extra.strides, extra.batch_stride)
         parts = ("address", "row_stride", "column_stride", "batch_stride")
         values |= {f"{name}.{part}": number for part, number in zip(parts, numbers, strict=True)}
@@ -117,11 +119,23 @@ def run(emulator, gemm, source, data, *, padding=16, misaligned=False, in_place=
     inputs = [each.memory for each in (a, b, *extras.values()) if each not in (None, c)]
     placed = {B: b, **extras}
     weights = [placed[each.name].memory for each in gemm.operands if each.is_weight and gemm.constant_b]
-    emulator.run_call(source, values, inputs, c.memory, constants=weights)
-    output = c.view.copy()
-    poison(c.view)
-    assert (c.memory.view(np.uint8) == 0xFF).all(), "the output's padding changed"
-    return output if gemm.batch > 1 else output[0]
+    further = [each.memory for each in others.values()]
+    emulator.run_call(source, values, inputs, c.memory, constants=weights, further=further)
+    data.written = {name: _taken(each)[0] for name, each in others.items()}
+    return _taken(c) if gemm.batch > 1 else _taken(c)[0]
+
+
+def _unwritten(operand, options):
+    placed = Placed(np.zeros((operand.batch, operand.rows, operand.columns)), operand.dtype, **options)
+    poison(placed.memory)
+    return placed
+
+
+def _taken(placed):
+    output = placed.view.copy()
+    poison(placed.view)
+    assert (placed.memory.view(np.uint8) == 0xFF).all(), "an output's padding changed"
+    return output
 
 
 def _extra(gemm, extra, data, padding, dense):
@@ -136,7 +150,7 @@ def _extra(gemm, extra, data, padding, dense):
         return Placed(values, extra.dtype, 2 * padding)
     if extra.name.endswith((packing.SCALES, packing.ZEROS)):
         return Placed(values, extra.dtype, extra.padding)
-    if dense:
+    if dense or extra.name == A_RMS:
         return Placed(values, extra.dtype, padding)
     return Placed(values, extra.dtype, 3, transposed=True, misaligned=True)
 

@@ -6,7 +6,15 @@ import pytest
 
 from tests.emulator.checks import check_schedule, check_source
 from tests.pins.kernels import spelled
-from tests.support.kinds import CHAINS, FOLDED_NORMS, KINDS, NORMS_AND_PARTS, wgmma_schedules, workload
+from tests.support.kinds import (
+    CHAINS,
+    FOLDED_NORMS,
+    KINDS,
+    NORMS_AND_PARTS,
+    SPLIT_NORMS,
+    wgmma_schedules,
+    workload,
+)
 from tests.support.schedules import wgmma, wgmma_early_loads, wgmma_for_any_rows, wgmma_variety
 from tests.support.symmetric import SYMMETRIC, mirrored_schedules
 from tuner.compiler.build import source_of
@@ -54,6 +62,7 @@ CASES = [
     *in_turn((replace(gemm, m=140) for gemm in CHAINS), first=1),
     *in_turn([*NORMS_AND_PARTS[1:3], NORMS_AND_PARTS[-1]], first=6),
     *FOLDED_NORMS,
+    *SPLIT_NORMS,
     (SYMMETRIC["gram-tf32"], mirrored_schedules(SYMMETRIC["gram-tf32"])[0]),
 ]
 

@@ -19,11 +19,12 @@ class Team(NamedTuple):
     meet: Callable[[], None]  # synchronises them
 
 
-def over_lanes(values: Sequence[Value], combine: Combine, lanes: int) -> Sequence[Value]:
-    """Each value by itself, among each so many adjacent lanes. They are registers, and are overwritten."""
+def over_lanes(values: Sequence[Value], combine: Combine, lanes: int, apart: int = 1) -> Sequence[Value]:
+    """Each value by itself, among each so many lanes. The values are registers, and are overwritten."""
     while lanes := lanes // 2:
         for value in values:
-            assign(value, combine(value, T.tvm_warp_shuffle_xor(u32(0xFFFFFFFF), value, lanes, 32, 32)))
+            other = T.tvm_warp_shuffle_xor(u32(0xFFFFFFFF), value, lanes * apart, 32, 32)
+            assign(value, combine(value, other))
     return values
 
 

@@ -27,6 +27,8 @@ def refusals(gemm: Gemm, gpu: Gpu) -> Iterator[str]:
         yield "batch invariance needs one instruction at every M, which on Hopper is wgmma"
     if gemm.chain is not None:
         yield "the mma rule runs a chain only as two products"
+    if gemm.splits_norm:
+        yield "only wgmma splits a norm between two products: put rms_norm in the second's a_prologue"
 
 
 def violations(gemm: Gemm, schedule: Schedule, gpu: Gpu) -> Iterator[str]:

@@ -25,7 +25,8 @@ class Demands(NamedTuple):
 
 @functools.lru_cache(maxsize=64)
 def demands_of(gemm: Gemm) -> Demands:
-    tensors = [leaf.tensor for leaf in gemm.formula().leaves if leaf.tensor is not None]
+    leaves = *gemm.formula().leaves, *gemm.next_formula.leaves
+    tensors = [leaf.tensor for leaf in leaves if leaf.tensor is not None]
     kinds = [tensor.kind for tensor in tensors]
     changes_a = gemm.a_prologue and not gemm.is_normalised
     return Demands(

@@ -1,7 +1,7 @@
 """Applies the workload's epilogue to a consumer's accumulators, a few at a time as the store asks."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tuner.intrinsics import hopper, wgmma
@@ -10,21 +10,29 @@ from tuner.rules.wgmma.block import Block
 from tuner.rules.wgmma.readers import QUAD, reader_of, shuffled
 from tuner.rules.wgmma.tensors import reads_of
 from tuner.rules.wgmma.work import Place
+from tuner.workload.formula import Node
+
+Source = Callable[[int, range], list[Value]]  # of a value for each of these accumulators of a block of rows
 
 
 class Fusion:
     """A tile's epilogue. It is made at the tile's start, so that its loads arrive behind the products.
 
-    `corner` is where the consumer's first accumulator belongs.
+    `corner` is where the consumer's first accumulator belongs. `root` may give another formula to apply.
+    `means` gives the rows' mean squares to one that finishes a norm.
     """
 
-    def __init__(self, block: Block, corner: Place) -> None:
-        self._block, self._root = block, block.layout.gemm.formula()
+    def __init__(
+        self, block: Block, corner: Place, root: Node | None = None, means: Source | None = None
+    ) -> None:
+        self._block, self._root = block, root or block.layout.gemm.formula()
         leaves = reads_of(self._root)
         if leaves:  # Stores need no wait, since each follows a load of A that has waited.
             hopper.await_predecessor()
         corner = corner.moved((block.warp & 3) * wgmma.WARP_ROWS, 0, block.layout.decisions.swap)
-        self._readers = {leaf: reader_of(block, leaf, corner) for leaf in leaves}
+        self._readers: dict[Node, Source] = {leaf: reader_of(block, leaf, corner).values for leaf in leaves}
+        if means:
+            self._readers[self._root.mean_square] = means
 
     def results(self, sums: list[list[Value]]) -> Sequence[Sequence[Value]]:
         """Returns each 64 rows' results, to be taken in order and once. `sums` has each half's in turn."""
@@ -34,7 +42,7 @@ class Fusion:
         return [_Results(self, index, sums[index::blocks]) for index in range(blocks)]
 
     def compute(self, row_block: int, sums: list[list[Value]], indices: range) -> list[Value]:
-        reads = {leaf: reader.values(row_block, indices) for leaf, reader in self._readers.items()}
+        reads = {node: values(row_block, indices) for node, values in self._readers.items()}
         return [
             self._block.tensors.evaluate(
                 self._root, [half[index] for half in sums], {leaf: each[at] for leaf, each in reads.items()}

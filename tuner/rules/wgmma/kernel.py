@@ -20,6 +20,7 @@ from tuner.rules.wgmma.mirror import Mirror
 from tuner.rules.wgmma.normaliser import Normaliser
 from tuner.rules.wgmma.parameters import Parameters
 from tuner.rules.wgmma.repack import emit_repack
+from tuner.rules.wgmma.split_norm import MeanSquares, NextA
 from tuner.rules.wgmma.stores import FromRegisters, Part, Writer, store_of
 from tuner.rules.wgmma.work import Place, Work
 
@@ -115,17 +116,20 @@ def _consume(block: Block) -> None:
     turns = _PingPong(block, pipeline, consumer) if d.ping_pong else _Cooperative(consumer)
     first_column = block.rank * layout.store_columns if d.cluster_k > 1 else 0
     own = Part(turns.share * layout.consumer_rows, first_column, d.swap)
-    normaliser = Normaliser(block) if d.fold_norm else None
+    means = MeanSquares(block, own) if layout.gemm.finishes_norm else None
+    holder = Normaliser(block) if d.fold_norm else means
     if layout.may_store_early:
         hopper.await_predecessor()
     with layout.scheduler.work(block, turns.first_tile, turns.tile_step) as work:
         if d.prefetch_b:
             loader.prefetch_first_step(block, work)
-        if normaliser:
-            normaliser.hold(work)
-        fusion = None if d.split_k > 1 else Fusion(block, work.corner.moved(*own))
+        if holder:
+            holder.hold(work)
+        corner = work.corner.moved(*own)
+        fusion = None if d.split_k > 1 else Fusion(block, corner, means=means.values if means else None)
         if mirror:
             mirror.start(work, own)
+        next_a = NextA(block, work, own) if layout.gemm.starts_norm else None
         turns.take(work)
         totals = multiply(
             pipeline, work, accumulators, turns.share, store.meanwhile, lambda: turns.hand_over(work)
@@ -134,7 +138,7 @@ def _consume(block: Block) -> None:
             with chain.chunks(pipeline, work, accumulators, fusion.results(totals)) as (results, corner):
                 own.write(store, results, corner)
         else:
-            _finish(block, work, totals, fusion, store, own, mirror)
+            _finish(block, work, totals, fusion, store, own, mirror, next_a)
     store.finish()
     reduction.finish(layout)
 
@@ -147,6 +151,7 @@ def _finish(
     store: Writer,
     own: Part,
     mirror: Mirror | None,
+    next_a: NextA | None,
 ) -> None:
     """Sums that are not complete go to the workspace as they are, and the epilogue is the next kernel's."""
     layout, d = block.layout, block.layout.decisions
@@ -157,7 +162,8 @@ def _finish(
     halves = [totals[first:][: layout.row_blocks] for first in range(0, len(totals), layout.row_blocks)]
 
     def store_results(fusion: Fusion) -> None:
-        own.write(store, fusion.results(totals), work.corner)
+        results = fusion.results(totals)
+        own.write(store, next_a.store(results) if next_a else results, work.corner)
         if mirror:
             mirror.store(totals)
 

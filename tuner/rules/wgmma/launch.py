@@ -31,6 +31,7 @@ from tuner.rules.wgmma.workspace import (
     unit_bytes,
 )
 from tuner.workload import Gemm, Operand, Role, byte_width
+from tuner.workload.operand import A_RMS, NEXT_A
 
 REPACK_NAME, PRODUCT_NAME, SUM_NAME = "wgmma_repack", "wgmma_gemm", "wgmma_sum"
 SHORT_THREADS = 128  # of a block of the kernels before and after the product
@@ -154,7 +155,7 @@ def formula_arguments(gemm: Gemm) -> Iterator[Scalar]:
 
 def _mapped_extras(layout: Layout) -> list[Operand]:
     """The extras that TMA loads."""
-    return [extra for extra in layout.gemm.extras if extra.has_contiguous_rows]
+    return [extra for extra in layout.gemm.extras if extra.role in (Role.FACTOR, Role.SCALE)]
 
 
 def _maps(layout: Layout, matrices: dict[str, Matrix]) -> Iterator[TensorMap]:
@@ -240,7 +241,12 @@ def _guards(layout: Layout, workspace: Workspace) -> Iterator[Guard]:
         rows, pitch = workspace.given["c"].rows, workspace.given["a"].pitch
         yield Guard(rows.at_most(MAX_SIZE), f"at most {MAX_SIZE} rows in the output")
         yield Guard(pitch.at_most(MAX_GATHERED_PITCH), f"a's rows at most {MAX_GATHERED_PITCH} bytes apart")
-    if gemm.is_gated or _mapped_extras(layout):
+    if gemm.starts_norm:
+        yield from _aligned(NEXT_A, matrix_of(gemm.extras[-2]), 2 * byte_width(gemm.dtype))
+    if gemm.finishes_norm:
+        yield from _aligned(A_RMS, matrix_of(gemm.extras[-1]), tma.ALIGNMENT_BYTES)
+        yield Guard(Call.operand(A_RMS).column_stride.equals(1), f"{A_RMS} to have contiguous rows")
+    if gemm.is_gated or gemm.splits_norm or _mapped_extras(layout):
         yield Guard(Call.n.equals(gemm.n) * Call.k.equals(gemm.k), f"N to be {gemm.n} and K to be {gemm.k}")
     if d.fold_norm:
         yield Guard(Call.k.equals(gemm.k), f"K = {gemm.k}")

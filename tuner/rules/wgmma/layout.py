@@ -56,8 +56,8 @@ MOST_INBOX_BYTES = 32768  # of partial sums that are sent from registers. Bulk c
 
 
 class Layout:
-    """Shared memory holds the stages, any normalised rows, staging buffers, any inbox, block scales and
-    groups, and barriers.
+    """Shared memory holds the stages, any normalised rows, staging buffers, any inbox, block scales,
+    groups, mean squares, and barriers.
     """
 
     def __init__(self, gemm: Gemm, decisions: Decisions) -> None:
@@ -98,7 +98,8 @@ class Layout:
         self.inbox_offset = last.staging_offset + last.staging_bytes
         self.tables_offset = self.inbox_offset + self.inbox_bytes
         self.groups_offset = self.tables_offset + d.stages * self.tables_bytes
-        self.barrier_offset = self.groups_offset + self.groups_bytes
+        self.means_offset = self.groups_offset + self.groups_bytes
+        self.barrier_offset = self.means_offset + self.means_bytes
         self.shared_bytes = self.barrier_offset + (d.stages + 1) * BARRIER_PAIR_BYTES  # one more for the sums
 
     def _mirrored(self) -> "Layout":
@@ -325,10 +326,15 @@ class Layout:
         """Their table has one more entry for the end, and keeps what follows it aligned."""
         return ceil_div(self.gemm.experts + 1, 2) * 2 * GROUP_ENTRY_BYTES if self.gemm.experts else 0
 
+    @property
+    def means_bytes(self) -> int:
+        """Of the rows' mean squares, if it finishes a norm."""
+        return self.gemm.finishes_norm * self.decisions.tile_m * wgmma.ACCUMULATOR_BYTES
+
     def group_offset(self, expert: Value) -> Value:
         return self.groups_offset + expert * GROUP_ENTRY_BYTES
 
     def most_stages(self, shared_limit: int) -> int:
         free = shared_limit - (self.tables_offset - self.staging_offset) - BARRIER_PAIR_BYTES
-        free -= self.groups_bytes + self.held_bytes
+        free -= self.groups_bytes + self.held_bytes + self.means_bytes
         return free // (self.stage_bytes + self.tables_bytes + BARRIER_PAIR_BYTES)

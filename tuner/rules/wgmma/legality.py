@@ -15,6 +15,7 @@ from tuner.rules.wgmma.layout import MOST_PROMOTED_COLUMNS, REGISTERS_UNMOVED, L
 from tuner.rules.wgmma.operand import instruction_of, possible_loads
 from tuner.rules.wgmma.space import FULL_ROWS, MOST_FOLDED_ROWS, TILE_ROWS
 from tuner.workload import Gemm, byte_width
+from tuner.workload.operand import RMS_GROUP
 
 MULTICASTS = ((1, 1), (2, 1), (1, 2), (2, 2), (4, 1), (1, 4), (4, 2), (2, 4))
 MAX_COPIES = 64  # of a thread for one stage, all unrolled
@@ -123,6 +124,8 @@ def _misfits(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield from _of_a_mirror(d, gemm)
     if d.fold_norm:
         yield from _of_a_folded_norm(d, gemm)
+    if gemm.splits_norm:
+        yield from _of_a_split_norm(d, gemm)
     if not keeps_to_a_part(gemm, d.tile_n):
         yield "tile_n must divide each part of B but the last"
     if group and d.tile_k % group and group % d.tile_k:
@@ -168,6 +171,13 @@ def _of_a_folded_norm(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield f"a folded norm needs a tile_m up to {MOST_FOLDED_ROWS}, and whole steps in each slice of K"
     if d.ping_pong or d.stream_k or (d.load_a, d.load_b) != (Load.TMA, Load.TMA):
         yield "a folded norm takes no ping-pong or stream-K, and loads by TMA"
+
+
+def _of_a_split_norm(d: Decisions, gemm: Gemm) -> Iterator[str]:
+    if d.split_k > 1 or d.stream_k or d.ping_pong:
+        yield "a split norm takes no ping-pong or stream-K, and splits K only in a cluster"
+    if gemm.starts_norm and not d.swap and d.tile_n % (RMS_GROUP * d.cluster_k):
+        yield f"to start a norm, each block needs a multiple of {RMS_GROUP} columns"
 
 
 def _of_a_fused_chain(d: Decisions, gemm: Gemm) -> Iterator[str]:

@@ -3,6 +3,8 @@
 Every block does so for itself while its weights arrive, which pays only for a few rows.
 """
 
+from abc import ABC, abstractmethod
+
 from tuner.intrinsics import hopper, tma
 from tuner.intrinsics.emit import T, Value, assign, loop, ptx, register, u32, when
 from tuner.rules.activations.launch import FLOAT_BYTES
@@ -15,38 +17,52 @@ from tuner.rules.wgmma.rounding import packed
 from tuner.rules.wgmma.work import Work
 
 
-class Normaliser:
+class RowHolder(ABC):
+    """Keeps something in shared memory for each row of a tile. All the consumers work it out together."""
+
     def __init__(self, block: Block) -> None:
-        self._block, self._layout = block, block.layout
-        gemm, warps = block.layout.gemm, block.layout.consumer_warps
+        self._block, self._layout, warps = block, block.layout, block.layout.consumer_warps
         thread = block.thread % (warps * WARP_THREADS)  # this tells the compiler which runs lie within K
         self._team = Team(thread, warps, lambda: hopper.warps_meet(CONSUMERS_BARRIER, warps))
-        firsts = [first + thread * RUN for first in range(0, gemm.k, warps * WARP_THREADS * RUN)]
-        self._prologue = Prologue(gemm, block.tensors, self._team, firsts)
         self._held_top = register("held_top", -1)
-        self._prologue.prefetch(block.cluster < 1)
-        self._is_dense = register(
-            "is_dense", self._prologue.is_dense(*map(self._row, map(T.int32, (0, 1)))), "bool"
-        )
 
     def hold(self, work: Work) -> None:
-        """Makes the held rows those of a tile. Past M they keep what they had, which reaches no output."""
+        """Makes the held rows those of a tile. Past M they may have anything, which reaches no output."""
         with when(work.top != self._held_top):
             with when(self._held_top >= 0):
                 self._team.meet()
             assign(self._held_top, work.top)
             rows = register("rows", T.min(self._block.height - work.top, self._layout.decisions.tile_m))
             hopper.await_predecessor()
-            with T.If(self._is_dense):
-                with T.Then(), T.If(rows > 1):
-                    with T.Then():
-                        self._normalise(work, rows, self._layout.rows_at_once, is_dense=True)
-                    with T.Else():
-                        self._normalise(work, rows, 1, is_dense=True)
-                with T.Else():
-                    self._normalise(work, rows, 1, is_dense=False)
-            hopper.fence_async_proxy()
+            self._fill(work, rows)
             self._team.meet()
+
+    @abstractmethod
+    def _fill(self, work: Work, rows: Value) -> None:
+        """`rows` of the tile lie within M."""
+
+
+class Normaliser(RowHolder):
+    def __init__(self, block: Block) -> None:
+        super().__init__(block)
+        gemm, (thread, warps, _) = block.layout.gemm, self._team
+        firsts = [first + thread * RUN for first in range(0, gemm.k, warps * WARP_THREADS * RUN)]
+        self._prologue = Prologue(gemm, block.tensors, self._team, firsts)
+        self._prologue.prefetch(block.cluster < 1)
+        self._is_dense = register(
+            "is_dense", self._prologue.is_dense(*map(self._row, map(T.int32, (0, 1)))), "bool"
+        )
+
+    def _fill(self, work: Work, rows: Value) -> None:
+        with T.If(self._is_dense):
+            with T.Then(), T.If(rows > 1):
+                with T.Then():
+                    self._normalise(work, rows, self._layout.rows_at_once, is_dense=True)
+                with T.Else():
+                    self._normalise(work, rows, 1, is_dense=True)
+            with T.Else():
+                self._normalise(work, rows, 1, is_dense=False)
+        hopper.fence_async_proxy()
 
     def _normalise(self, work: Work, rows: Value, at_once: int, is_dense: bool) -> None:
         """Takes so many rows at once. In place of one past the last, the last is read again."""
