@@ -48,6 +48,8 @@ class HostKernel:
         result = reference.result(gemm, a, b, arrays, numbers)
         written = slice(max(arrays["group_ends"].max(), 0)) if "group_ends" in arrays else ...
         out[written] = result[written]
+        for name, values in reference.next_outputs(gemm, result, arrays).items():
+            arrays[name][...] = values
         HostKernel.ran = self.gemm
         return None
 

@@ -32,8 +32,7 @@ class _Order(NamedTuple):
 
 def _parts(gemms: Sequence[Gemm], ranges: Ranges) -> list[tuple[Gemm, range]]:
     own = {gemm.any_m: ranges[gemm] if isinstance(ranges, Mapping) else ranges for gemm in gemms}
-    own |= {gemm: [range(m, m + 1)] for gemm in own if (m := gemm.only_m)}
-    return [(gemm, sizes) for gemm in own for sizes in own[gemm]]
+    return [(gemm, sizes) for gemm in own for sizes in gemm.possible_m(own[gemm])]
 
 
 def _anchored(parts: Iterable[tuple[Gemm, range]]) -> list[Gemm]:

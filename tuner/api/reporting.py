@@ -77,7 +77,8 @@ class Reporter:
         sizes = sampling.sizes(edges, tuned, record_m)
         if all(record_m(m) is None for m in sizes):  # one row is enough to say so
             sizes = dict.fromkeys(sampling.single_m or [min(sizes)], False)
-        return {replace(family, m=m): bursts_only for m, bursts_only in sizes.items()}
+        possible = (m for m in sizes if family.possible_m([range(m, m + 1)]))
+        return {replace(family, m=m): sizes[m] for m in possible}
 
     def stored_sizes_of(self, family: Gemm, sampling: Sampling) -> list[Gemm]:
         """Returns each M of the ranges that a report has timed; or, with none, those that one would."""

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from tuner.measure.worker import WorkerDiedError, WorkerTimeoutError
 from tuner.report.while_tuning import LibraryTimer
 from tuner.rules.families import families_named, unsupported
 from tuner.rules.family import Family
+from tuner.rules.wgmma import WGMMA
 from tuner.search.budget import Budget
 from tuner.search.constrained import ConstrainedTrialLog, is_feasible, obstacle
 from tuner.search.constraint import FREE, Constraint
@@ -138,6 +139,12 @@ class Run:
         constraint = self.settings.constraint
         is_due = constraint and self.budget.run_left_s
         return obstacle(gemm, self.machine.gpu, self.settings.families, constraint) if is_due else ""
+
+    def needed(self, gemms: Iterable[Gemm]) -> list[Gemm]:
+        """A model's workloads, less the split norms that this GPU cannot run: the others do their work."""
+        gpu, families, listed = self.machine.gpu, self.settings.families, list(gemms)
+        is_able = gpu.has("wgmma") and any(family.name == WGMMA.name for family in families)
+        return [each for each in listed if is_able or not each.splits_norm] or listed
 
     def refusal(self, gemm: Gemm) -> str:
         gpu = self.machine.gpu

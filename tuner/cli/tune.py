@@ -75,7 +75,7 @@ def tune(
             cause = run.machine.absence or "--trials is 0"
             output.note(f"Not measuring: {cause}. Predicting for {gpu.name}.")
         with bar:
-            results = tune_with(run, backend, [*own] if own else listed.gemms, db, own)
+            results = tune_with(run, backend, run.needed(own or listed.gemms), db, own)
     _print_results(results, gpu, as_json)
     _print_summary(results, db)
     if run.budget.interrupted:

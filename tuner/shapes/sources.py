@@ -57,7 +57,8 @@ class ShapeList(NamedTuple):
                 ends.setdefault(gemm.any_m, []).append((self.first_m.get(gemm, gemm.m), gemm.m))
             return {gemm: between(each) for gemm, each in ends.items()}
         own = {gemm: [range(1, min(most, given[-1][-1]) + 1)] for gemm, most in self.most_m.items()}
-        return {gemm: own.get(gemm, given) for gemm in self.gemms}
+        own |= {gemm: gemm.possible_m(given) for gemm in self.gemms if gemm.splits_norm}
+        return {gemm: sizes for gemm in self.gemms if (sizes := own.get(gemm, given))}
 
 
 def read_shapes(

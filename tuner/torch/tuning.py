@@ -97,7 +97,8 @@ def _tuned(
     torch.cuda.empty_cache()  # another process measures, and needs the memory
     bar = ProgressBar(settings.trials)
     with open_run(settings, bar, None, devices, None) as (run, backend), bar:
-        results = [each for own, sizes in lists if own for each in tune_with(run, backend, own, db, sizes)]
+        needed = ((run.needed(own), sizes) for own, sizes in lists if own)
+        results = [each for own, sizes in needed for each in tune_with(run, backend, own, db, sizes)]
     if run.budget.interrupted:
         raise KeyboardInterrupt
     return results

@@ -4,11 +4,12 @@ import functools
 import itertools
 import json
 import shlex
+from collections.abc import Iterable
 from dataclasses import fields
 from typing import Any
 
 from tuner.workload import routing
-from tuner.workload.columns import FORMULA_COLUMNS, Columns
+from tuner.workload.columns import FORMULA_COLUMNS, MAX_SIZE, MAX_SPLIT_NORM_M, Columns
 from tuner.workload.operand import Operand, Role
 from tuner.workload.table import operands_of
 
@@ -82,6 +83,13 @@ class Gemm(Columns):
     def only_m(self) -> int | None:
         """The one M that it can have, or None if it can have any."""
         return self.n if self.symmetric else None
+
+    def possible_m(self, ranges: Iterable[range]) -> list[range]:
+        """Those of the ranges' M that it can have. A symmetric product has its own, whatever they are."""
+        if m := self.only_m:
+            return [range(m, m + 1)]
+        stop = (MAX_SPLIT_NORM_M if self.splits_norm else MAX_SIZE) + 1
+        return [range(each.start, min(each.stop, stop)) for each in ranges if each.start < stop]
 
     def columns(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in COLUMNS}

@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tuner.workload import packing, routing, scaling, steps
-from tuner.workload.columns import FORMULA_COLUMNS, MAX_SIZE
+from tuner.workload.columns import FORMULA_COLUMNS, MAX_SIZE, MAX_SPLIT_NORM_M
 from tuner.workload.dtypes import FLOAT8, HALVES
 from tuner.workload.gemm import Gemm
 from tuner.workload.operand import CHAINED, Role
 
 MAX_TENSORS = 6  # of a workload's formulas
 MAX_NORMALISED_K = 2**15  # a block keeps a row in its registers
-MAX_SPLIT_NORM_M = 128  # with more rows, a kernel of its own is the cheaper way to normalise
 SPLIT_NORM_MULTIPLE = 64  # so that a row's roots are whole vectors
 MAX_PARTS, PART_MULTIPLE = 3, 64
 _BYTES = ("int8", "uint8")

@@ -1,8 +1,8 @@
 """The kernels of `torch.ops.tuner`. They choose a record as they run, so a graph holds no M or record.
 
-On a GPU, `_linear` and `matmul` have only a native kernel, which hands unusual calls to the Python one under
-another name. `linear` adds autocast and a gradient to `_linear`, and is traced as that. `make_fx` gets
-`_traced_linear`, which keeps the gradient, since its graph may be differentiated later.
+On a GPU, `_linear`, `matmul` and `_pair` have only a native kernel, which hands unusual calls to the Python
+one under another name. `linear` adds autocast and a gradient to `_linear`, and is traced as that. `make_fx`
+gets `_traced_linear`, which keeps the gradient, since its graph may be differentiated later.
 """
 
 import functools
@@ -73,9 +73,19 @@ def _matmul_in_python(
         return unfused(gemm, a, b, extras, numbers).view(shape)
 
 
-def _as_kernel(function: Callable[..., Tensor], *, behind_native: bool) -> Callable[..., Tensor]:
+def as_two_calls(multiply: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor, Tensor]:
+    """What `_pair` computes where it does not split the norm."""
+    first = multiply(*arguments[:5], arguments[9])
+    return first, multiply(first, *arguments[5:10])
+
+
+def _pair_in_python(*arguments: Any) -> tuple[Tensor, Tensor]:
+    return as_two_calls(functools.partial(call, matmul), *arguments)
+
+
+def _as_kernel(function: Callable[..., Any], results: int, *, behind_native: bool) -> Callable[..., Any]:
     @torch._disable_dynamo  # unlike torch.compiler.disable, it imports the compiler only when called
-    def kernel(*arguments: Any) -> Tensor:
+    def kernel(*arguments: Any) -> Any:
         try:
             # The result may be a view of PyTorch's scratch, and autograd would forbid changing that in place.
             with torch._C._AutoDispatchBelowADInplaceOrView():
@@ -84,7 +94,7 @@ def _as_kernel(function: Callable[..., Tensor], *, behind_native: bool) -> Calla
             if not (behind_native and ROUTERS.native):
                 raise
             ROUTERS.native.fail(error)
-            return torch.empty(0)
+            return (torch.empty(0),) * results if results > 1 else torch.empty(0)
 
     return kernel
 
@@ -228,12 +238,16 @@ def _can_launch() -> bool:
         return False
 
 
-for _name, _function, _fake in (
-    ("_linear", _linear_in_python, _shaped),
-    ("matmul", _matmul_in_python, _shaped_matmul),
-):
-    _library.impl(_name, _as_kernel(_function, behind_native=False), "CompositeExplicitAutograd")
-    _library.impl(_function.__name__, _as_kernel(_function, behind_native=True), "CompositeExplicitAutograd")
+_OPERATORS: list[tuple[str, Callable[..., Any], Callable[..., Any], int]] = [
+    ("_linear", _linear_in_python, _shaped, 1),
+    ("matmul", _matmul_in_python, _shaped_matmul, 1),
+    ("_pair", _pair_in_python, functools.partial(as_two_calls, _shaped_matmul), 2),
+]
+for _name, _function, _fake, _results in _OPERATORS:
+    for _own, _is_behind in ((_name, False), (_function.__name__, True)):
+        _library.impl(
+            _own, _as_kernel(_function, _results, behind_native=_is_behind), "CompositeExplicitAutograd"
+        )
     torch.library.register_fake(f"tuner::{_name}", _fake, lib=_library)
 _library.impl("_linear", _negated, "Negative")
 _library.impl("_traced_linear", functools.partial(call, plain_linear), "CompositeExplicitAutograd")

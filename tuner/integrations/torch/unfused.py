@@ -17,7 +17,7 @@ from tuner.runtime.packed import unpacked_bytes
 from tuner.runtime.torch_tensors import torch_dtype
 from tuner.workload import CHAINED, FORMATS, HALVES, B, Gemm, Operand, Role, is_integer, packing, scaling
 from tuner.workload.formula import MEAN_SQUARE, Node
-from tuner.workload.operand import chained_name
+from tuner.workload.operand import A_RMS, chained_name
 from tuner.workload.routing import GROUP_ENDS, IDS, WEIGHTS
 
 GROUPED_MULTIPLE = 8  # of the pitches that `torch._grouped_mm` takes and gives, in 16-bit elements
@@ -37,7 +37,7 @@ def unfused(gemm: Gemm, a: Tensor, b: Tensor, extras: Sequence[Tensor], numbers:
     if is_one_kernel(gemm):
         with_bias = torch.addmm if a.dim() == 2 else torch.baddbmm
         return (with_bias(extras[0].reshape(-1), a, b) if extras else a @ b).contiguous()
-    given: dict[str, Any] = dict(zip((extra.name for extra in gemm.extras), extras, strict=True))
+    given: dict[str, Any] = dict(zip((extra.name for extra in gemm.read_extras), extras, strict=True))
     given |= dict(zip(gemm.numbers, numbers, strict=True))
     given[B] = b
     if gemm.is_expert_layer:
@@ -186,7 +186,8 @@ def _evaluated(formula: Node, x: Tensor, given: Mapping[str, Any], gemm: Gemm | 
     values: dict[Node, Tensor] = {}
     for node in formula.nodes:
         if node.op == MEAN_SQUARE:
-            values[node] = values[node.args[0]].expand(x.shape).square().mean(-1, keepdim=True)
+            row = values[node.args[0]].expand(x.shape) if node.args else given[A_RMS].reshape(len(x), -1)
+            values[node] = row.square().mean(-1, keepdim=True)
         elif node.args:
             values[node] = _operation(node.op)(*(values[argument] for argument in node.args))
         elif node.op == "x":

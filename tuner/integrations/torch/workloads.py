@@ -113,9 +113,9 @@ def as_given(gemm: Gemm, operand: Operand) -> Operand:
 
 def check_operands(gemm: Gemm, tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     """Refuses A, B, the extras and the numbers of a call, unless they are those of the workload."""
-    operands = [as_given(gemm, each) for each in (gemm.a, gemm.b, *gemm.extras)]
+    operands = [as_given(gemm, each) for each in (gemm.a, gemm.b, *gemm.read_extras)]
     if (len(tensors), len(numbers)) != (len(operands), len(gemm.numbers)):
-        extras = [each.name for each in gemm.extras]
+        extras = [each.name for each in gemm.read_extras]
         raise InputError(f"{gemm} takes the extras {extras} and the numbers {list(gemm.numbers)}")
     for operand, tensor in zip(operands, tensors, strict=True):
         sizes = (operand.columns, operand.rows) if operand.is_transposed else (operand.rows, operand.columns)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from torch.fx import Node
+
 from tuner.integrations.torch.compile.copying import worth_copying
 from tuner.integrations.torch.compile.forms import Form, forms_of
 from tuner.integrations.torch.compile.nodes import hint, value
@@ -82,6 +84,13 @@ class Chooser:
             m = lost[0].start if lost else m
         gemm = replace(form.gemm, m=m)
         return gemm, None if is_taken else router.objection(gemm, value(form.a).device)
+
+
+def where_to_split(halves: tuple[Gemm, Gemm], call: Node) -> Sizes:
+    """The M of a call of `tuner::matmul` at which both halves of a split norm are served."""
+    (m, _), device, router = value(call).shape, value(call).device, router_of(call.args[5])
+    possible = range(m, m + 1) if isinstance(m, int) else _bounds(m)
+    return _where(all, [[possible], *(router.served(each, device) for each in halves)]) if router else []
 
 
 def _fused_wins(products: list[Product], sums: Sums) -> dict[object, tuple[Any, list[Sizes]]]:

@@ -124,15 +124,15 @@ def _are_siblings(first: Product, later: Product) -> bool:
     )
     tensors = [later.b, *(read.node for step in later.steps for read in step.reads)]
     types = [(value(each.b).dtype, value(each.node).dtype) for each in (first, later)]
-    return traits(first) == traits(later) and types[0] == types[1] and _are_known(tensors, first.node)
+    return traits(first) == traits(later) and types[0] == types[1] and are_known(tensors, first.node)
 
 
-def _are_known(tensors: Sequence[Node], place: Node) -> bool:
+def are_known(tensors: Sequence[Node], place: Node) -> bool:
     """Whether they are computed before a place, or can be moved there."""
     return all(
         each < place
         or each.op == "get_attr"
-        or ((nodes.is_view(each) or is_pointwise(each)) and _are_known(each.all_input_nodes, place))
+        or ((nodes.is_view(each) or is_pointwise(each)) and are_known(each.all_input_nodes, place))
         for each in tensors
     )
 
@@ -144,7 +144,7 @@ def _shared_count(products: Sequence[Product], steps: Sequence[list[Step]]) -> i
     def is_shared(across: Sequence[Step]) -> bool:
         return len({(step.text, step.numbers) for step in across}) == 1 and all(
             (reads[0].kind == "column" or (reads[0].kind != "matrix" and len(set(reads)) == 1))
-            and _are_known([read.node for read in reads], place)
+            and are_known([read.node for read in reads], place)
             for reads in zip(*(step.reads for step in across), strict=True)
         )
 

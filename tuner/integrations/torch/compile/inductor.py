@@ -22,13 +22,15 @@ from torch.fx import GraphModule, Node
 
 from tuner.integrations.torch import schemas
 from tuner.integrations.torch.compile import state
-from tuner.integrations.torch.compile.choosing import Chooser
+from tuner.integrations.torch.compile.choosing import Chooser, where_to_split
+from tuner.integrations.torch.compile.pairing import join_pairs
 from tuner.integrations.torch.compile.products import is_backward, linear_arguments, products_of
 from tuner.integrations.torch.compile.rewriting import rewrite
 from tuner.integrations.torch.compile.sums import unstored_sums, without_sums
 from tuner.integrations.torch.unfused import unfused
 from tuner.integrations.torch.workloads import named_workload
 from tuner.version import __version__
+from tuner.workload.columns import MAX_SPLIT_NORM_M
 
 _PACKAGE = Path(__file__).parents[3]
 _MAX_EPSILON = 1e-4
@@ -58,6 +60,8 @@ class Pass(CustomGraphModulePass):
             for each in products:  # the calls that `rewrite` puts in their place lack this
                 each.node.meta[_MAY_RESTORE] = each.has_pytorchs_kernel and bool(state.router_of(each.db))
             rewrite(graph, Chooser(products, sums, may_guard, self.usual_m or ()), sums)
+            if not config.cpp_wrapper:  # a package has C++ for `matmul` alone
+                join_pairs(graph, where_to_split)
             _restore(module)
 
     def uuid(self) -> Any:
@@ -138,11 +142,16 @@ def _linear(*arguments: Any, **options: Any) -> Tensor:
     return torch.nn.functional.linear(*arguments[:3]).contiguous()
 
 
-def without_code(module: GraphModule, inputs: Sequence[Any], matmul: Callable[..., Tensor]) -> Any:
-    """Compiles Dynamo's graph as far as our pass, and gives each most fused form to `matmul`."""
+def without_code(
+    module: GraphModule, inputs: Sequence[Any], matmul: Callable[..., Tensor], pair: Callable[..., Any]
+) -> Any:
+    """Compiles Dynamo's graph as far as our pass. The most fused forms go to `matmul` and `pair`."""
 
     def run_matmul(*arguments: Any) -> Tensor:
         return matmul(*arguments)
+
+    def run_pair(*arguments: Any) -> Any:
+        return pair(*arguments)
 
     def finish(module: GraphModule, inputs: Sequence[Any]) -> Any:
         graph = module.graph
@@ -156,10 +165,10 @@ def without_code(module: GraphModule, inputs: Sequence[Any], matmul: Callable[..
             graph.eliminate_dead_code()
             sums = unstored_sums(graph)
             rewrite(graph, lambda forms: without_sums(forms, sums)[0], sums)
+            join_pairs(graph, lambda *_: [range(1, MAX_SPLIT_NORM_M + 1)])
+        stand_ins = {schemas.matmul: run_matmul, schemas.pair: run_pair, schemas.plain_linear: _linear}
         for node in graph.nodes:
-            node.target = {schemas.matmul: run_matmul, schemas.plain_linear: _linear}.get(
-                node.target, node.target
-            )
+            node.target = stand_ins.get(node.target, node.target)
         module.recompile()
         return make_boxed_func(module.forward)
 

@@ -14,6 +14,7 @@ from torch.fx import GraphModule
 from tuner.integrations.torch.compile.marking import mark_holders
 from tuner.integrations.torch.forward import Forward, forward_of, set_forward
 from tuner.integrations.torch.layers import Layer, layers_of
+from tuner.integrations.torch.op import as_two_calls
 from tuner.integrations.torch.router import ROUTERS
 from tuner.integrations.torch.unfused import unfused
 from tuner.integrations.torch.workloads import Promises, named_workload
@@ -46,7 +47,14 @@ class _Backend:
         from tuner.integrations.torch.compile import inductor
 
         self.compiled.update(torch._guards.TracingContext.get().traced_code[:1])
-        return inductor.without_code(module, inputs, self._matmul)
+        return inductor.without_code(module, inputs, self._matmul, self._pair)
+
+    def _pair(self, *arguments: Any) -> tuple[Tensor, Tensor]:
+        """Counts the two products, which serve other GPUs and larger M, and the halves of their norm too."""
+        *_, started, finished, _, (first, stop) = arguments
+        if first <= (m := arguments[0].shape[-2]) < stop:
+            self.counts.update(replace(named_workload(each), m=m) for each in (started, finished))
+        return as_two_calls(self._matmul, *arguments)
 
     def _matmul(
         self, a: Tensor, b: Tensor, extras: list[Tensor], numbers: list[float], workload: str, db: str

@@ -63,18 +63,18 @@ def _replace(form: Form) -> dict[Node, Node]:
     """Puts the call in the graph, and gives the node that now stands for each of the form's ends."""
     place, graph, copied = min(form.ends), form.a.graph, form.copied
     for node in (form.a, *_beside_a(form)):
-        _move_before(place, node)
+        move_before(place, node)
     with graph.inserting_before(place):
         results = [result := _call(form)]
         if len(form.ends) > 1:
             cuts = itertools.pairwise(itertools.accumulate(form.gemm.part_sizes, initial=0))
-            results = [_add(aten.slice.Tensor, result, 1, *cut) for cut in cuts]
+            results = [add_call(aten.slice.Tensor, result, 1, *cut) for cut in cuts]
     replaced = {}
     for end, result in zip(form.ends, results, strict=True):
         with graph.inserting_before(end):
             replaced[end] = _reshaped(_dense(result) if end in copied else result, _sizes(end))
         end.replace_all_uses_with(replaced[end])
-        _erase(end)
+        erase(end)
     return replaced
 
 
@@ -87,15 +87,15 @@ def _call(form: Form) -> Node:
     weights = {part_name(B, index): _weight(each, batch) for index, each in enumerate(form.products)}
     given = weights | first.scales
     if B_SCALES in first.scales and not first.layer:
-        given[B_SCALES] = _add(aten.permute.default, given[B_SCALES], [1, 0])
+        given[B_SCALES] = add_call(aten.permute.default, given[B_SCALES], [1, 0])
     extras = [given.get(each.name) or _extra(form.reads[each.name], batch) for each in gemm.extras]
     key = key_for_cpp(gemm) if config.cpp_wrapper else gemm.key
-    return _add(schemas.matmul, a, weights[B], extras, form.numbers, key, first.db)
+    return add_call(schemas.matmul, a, weights[B], extras, form.numbers, key, first.db)
 
 
 def _weight(product: Product, batch: list[int]) -> Node:
     if product.is_linear:
-        return _add(aten.permute.default, product.b, [1, 0])
+        return add_call(aten.permute.default, product.b, [1, 0])
     is_stored = product.layer or product.only
     return product.b if is_stored else _reshaped(product.b, [*batch, product.k, product.n])
 
@@ -106,7 +106,7 @@ def _extra(read: Read, batch: list[int]) -> Node:
 
 
 def _dense(node: Node) -> Node:
-    return _add(aten.clone.default, node, memory_format=torch.contiguous_format)
+    return add_call(aten.clone.default, node, memory_format=torch.contiguous_format)
 
 
 def _reshaped(node: Node, sizes: list[Any]) -> Node:
@@ -114,7 +114,7 @@ def _reshaped(node: Node, sizes: list[Any]) -> Node:
     pairs = zip(shape, sizes, strict=False)
     if len(shape) == len(sizes) and all(new == -1 or (type(old) is int and old == new) for old, new in pairs):
         return node
-    return _add(aten.reshape.default, node, sizes)
+    return add_call(aten.reshape.default, node, sizes)
 
 
 def _sizes(node: Node) -> list[Any]:
@@ -129,7 +129,7 @@ def _sizes(node: Node) -> list[Any]:
         if axis == last:
             sizes[axis] = -1
         else:
-            sizes[axis] = origin if its_axis is None else _add(aten.sym_size.int, origin, its_axis)
+            sizes[axis] = origin if its_axis is None else add_call(aten.sym_size.int, origin, its_axis)
     return sizes
 
 
@@ -145,24 +145,24 @@ def _origin(graph: Graph, size: torch.SymInt) -> tuple[Node, int | None]:
     raise AssertionError(f"no node has the size {size}")
 
 
-def _add(target: Any, first: Node, *others: Any, **keywords: Any) -> Node:
+def add_call(target: Any, first: Node, *others: Any, **keywords: Any) -> Node:
     node = first.graph.call_function(target, (first, *others), keywords)
     with value(first).fake_mode, enable_python_dispatcher(), torch.no_grad():
         node.meta["val"] = target(*map_arg(node.args, value), **keywords)
     return node
 
 
-def _move_before(place: Node, node: Node) -> None:
+def move_before(place: Node, node: Node) -> None:
     if node > place:
         for each in node.all_input_nodes:
-            _move_before(place, each)
+            move_before(place, each)
         place.prepend(node)
 
 
-def _erase(node: Node) -> None:
+def erase(node: Node) -> None:
     """Erases a node that nothing uses, and then those that only it used."""
     if node.op == "call_function" and not node.users and not node._erased and not node.is_impure():
         inputs = node.all_input_nodes
         node.graph.erase_node(node)
         for each in inputs:
-            _erase(each)
+            erase(each)

@@ -1,6 +1,7 @@
-// The kernels of `tuner::linear` and `tuner::matmul` for PyTorch's dispatcher. `native.py` is their Python side.
+// The kernels of `tuner::linear`, `matmul` and `_pair` for PyTorch's dispatcher. `native.py` is their Python side.
 // Only a workload's first call asks Python, for its table. A call that they decline goes to an operator in Python.
 
+#include <array>
 #include <optional>
 
 #include "product.h"
@@ -80,8 +81,8 @@ thread_local std::optional<std::string> python_error;
   throw std::runtime_error(std::exchange(python_error, std::nullopt).value_or("Python failed, and has logged why"));
 }
 
-Owned multiply(std::string_view db, std::string_view workload, const std::vector<View>& inputs,
-               std::vector<float> numbers) {
+Product product_of(std::string_view db, std::string_view workload, const std::vector<View>& inputs,
+                   std::vector<float> numbers) {
   thread_local std::string name;
   const int32_t device = inputs[0].device;
   name.assign(db).append(1, '\0').append(workload).append(1, static_cast<char>(device));
@@ -97,10 +98,13 @@ Owned multiply(std::string_view db, std::string_view workload, const std::vector
     std::lock_guard<std::mutex> again(known.mutex);
     if (generation == known.generation) known.routes[kept] = loaded;
   }
-  return Product(loaded->index, loaded->index.routes[0], inputs, std::move(numbers)).run();
+  return Product(loaded->index, loaded->index.routes[0], inputs, std::move(numbers));
 }
 
 // ---- The operators. `run` borrows the arguments, and gives null for a call that is Python's.
+
+template <size_t kCount>
+using Results = std::array<Owned, kCount>;
 
 struct Linear {
   enum { kX, kWeight, kBias, kDb, kConstantB, kBatchInvariant };
@@ -110,18 +114,18 @@ struct Linear {
   static Value* bias_in(const Value* stack) { return reinterpret_cast<Value*>(stack[kBias]); }
 
   // Only Python can tell whether float32 may be rounded to tf32.
-  static Owned run(const Value* stack) {
+  static Results<1> run(const Value* stack) {
     std::vector<View> inputs = {View(tensor_in(stack[kX])), View(tensor_in(stack[kWeight]))};
     if (bias_in(stack)) inputs.emplace_back(tensor_in(*bias_in(stack)));
     View& weight = inputs[1];
     const bool is_half = weight.dtype == torch().float16 || weight.dtype == torch().bfloat16;
     const bool is_empty = !inputs[0].data || !weight.data;
-    if (is_recording || !is_half || is_empty) return nullptr;
-    if (weight.dimensions != 2 || (bias_in(stack) && inputs[2].dimensions != 1)) return nullptr;
+    if (is_recording || !is_half || is_empty) return {};
+    if (weight.dimensions != 2 || (bias_in(stack) && inputs[2].dimensions != 1)) return {};
     const std::string workload = workload_of(weight, stack);
     const int64_t sizes[] = {weight.sizes[1], weight.sizes[0]}, strides[] = {weight.strides[1], weight.strides[0]};
     weight.sizes = sizes, weight.strides = strides;
-    return multiply(text_in(stack[kDb]), workload, inputs, {});
+    return {product_of(text_in(stack[kDb]), workload, inputs, {}).run()};
   }
 
   // As `workload_of` in workloads.py.
@@ -148,50 +152,110 @@ struct Linear {
   }
 };
 
-struct Matmul {
-  enum { kA, kB, kExtras, kNumbers, kWorkload, kDb };
-  static constexpr const char* kInPython = "tuner::_matmul_in_python";
+// What a call brings besides A and the database, from `first` on.
+struct Arguments {
+  enum { kB, kExtras, kNumbers, kWorkload };
+  const Value* first;
 
-  static Owned run(const Value* stack) {
-    std::vector<View> inputs = {View(tensor_in(stack[kA])), View(tensor_in(stack[kB]))};
-    for_each_in(stack[kExtras], [&](Value each) { inputs.emplace_back(tensor_in(each)); });
-    std::vector<float> numbers;
-    for_each_in(stack[kNumbers], [&](Value each) {
-      double number;
-      std::memcpy(&number, &each, sizeof number), numbers.push_back(number);
-    });
-    return multiply(text_in(stack[kDb]), text_in(stack[kWorkload]), inputs, std::move(numbers));
+  std::vector<View> inputs(Handle a) const {
+    std::vector<View> views = {View(a), View(tensor_in(first[kB]))};
+    for_each_in(first[kExtras], [&](Value each) { views.emplace_back(tensor_in(each)); });
+    return views;
   }
 
-  static void release(const Value* stack) {
-    Release()(tensor_in(stack[kA])), Release()(tensor_in(stack[kB]));
-    for_each_in(stack[kExtras], [](Value each) { Release()(tensor_in(each)); });
-    dispatcher().torch_delete_list(stack[kExtras]), dispatcher().torch_delete_list(stack[kNumbers]);
-    dispatcher().torch_delete_string(stack[kWorkload]), dispatcher().torch_delete_string(stack[kDb]);
+  std::vector<float> numbers() const {
+    std::vector<float> found;
+    for_each_in(first[kNumbers], [&](Value each) {
+      double number;
+      std::memcpy(&number, &each, sizeof number), found.push_back(number);
+    });
+    return found;
+  }
+
+  Owned multiply(Value db, Handle a) const {
+    return product_of(text_in(db), text_in(first[kWorkload]), inputs(a), numbers()).run();
+  }
+
+  void release() const {
+    Release()(tensor_in(first[kB]));
+    for_each_in(first[kExtras], [](Value each) { Release()(tensor_in(each)); });
+    dispatcher().torch_delete_list(first[kExtras]), dispatcher().torch_delete_list(first[kNumbers]);
+    dispatcher().torch_delete_string(first[kWorkload]);
   }
 };
 
-void call_python(const char* name, Value* stack) {
+struct Matmul {
+  enum { kA, kArguments, kDb = 5 };
+  static constexpr const char* kInPython = "tuner::_matmul_in_python";
+
+  static Results<1> run(const Value* stack) {
+    return {Arguments{stack + kArguments}.multiply(stack[kDb], tensor_in(stack[kA]))};
+  }
+
+  static void release(const Value* stack) {
+    Release()(tensor_in(stack[kA])), Arguments{stack + kArguments}.release();
+    dispatcher().torch_delete_string(stack[kDb]);
+  }
+};
+
+struct Pair {
+  enum { kA, kFirst, kSecond = 5, kDb = 9, kStarted, kFinished, kNorm, kEdges };
+  static constexpr const char* kInPython = "tuner::_pair_in_python";
+
+  static Results<2> run(const Value* stack) {
+    const View a(tensor_in(stack[kA]));
+    bool splits = false;
+    for_each_in(stack[kEdges], [&](int64_t edge) { splits ^= a.dimensions == 2 && edge <= a.sizes[0]; });
+    if (splits) return split(stack);
+    Owned first = Arguments{stack + kFirst}.multiply(stack[kDb], tensor_in(stack[kA]));
+    Owned second = Arguments{stack + kSecond}.multiply(stack[kDb], first.get());
+    return {std::move(first), std::move(second)};
+  }
+
+  // The norm's tensors move to the first product, whose further outputs are the second's A and its last extra.
+  static Results<2> split(const Value* stack) {
+    const Arguments first{stack + kFirst}, second{stack + kSecond};
+    const std::string_view db = text_in(stack[kDb]);
+    std::vector<View> inputs = first.inputs(tensor_in(stack[kA])), next = second.inputs(tensor_in(stack[kA]));
+    size_t moved = 0;
+    for_each_in(stack[kNorm], [&](Value extra) {
+      const size_t place = 2 + extra - moved++;
+      inputs.push_back(next.at(place)), next.erase(next.begin() + place);
+    });
+    Product started = product_of(db, text_in(stack[kStarted]), inputs, first.numbers());
+    Owned result = started.run();
+    next[0] = View(started.further_outputs.at(0).get()), next.emplace_back(started.further_outputs.at(1).get());
+    return {std::move(result), product_of(db, text_in(stack[kFinished]), next, second.numbers()).run()};
+  }
+
+  static void release(const Value* stack) {
+    Release()(tensor_in(stack[kA])), Arguments{stack + kFirst}.release(), Arguments{stack + kSecond}.release();
+    for (int text : {kDb, kStarted, kFinished}) dispatcher().torch_delete_string(stack[text]);
+    for (int list : {kNorm, kEdges}) dispatcher().torch_delete_list(stack[list]);
+  }
+};
+
+void call_python(const char* name, Value* stack, size_t results) {
   if (dispatcher().torch_call_dispatcher(name, "", stack, kAbiVersion)) throw_python_error();
   if (!python_error) return;
-  Release()(tensor_in(stack[0]));
+  for (size_t i = 0; i < results; ++i) Release()(tensor_in(stack[i]));
   throw_python_error();
 }
 
 template <class Operator>
 void boxed(Value* stack, uint64_t, uint64_t) {
-  Owned result;
+  decltype(Operator::run(stack)) results;
   try {
-    result = Operator::run(stack);
+    results = Operator::run(stack);
   } catch (const Declined& reason) {
     last_error = reason.what();
   } catch (...) {
     Operator::release(stack);
     throw;
   }
-  if (!result) return call_python(Operator::kInPython, stack);
+  if (!results[0]) return call_python(Operator::kInPython, stack, results.size());
   Operator::release(stack);
-  stack[0] = reinterpret_cast<Value>(result.release());
+  for (Owned& each : results) *stack++ = reinterpret_cast<Value>(each.release());
 }
 
 }  // namespace
@@ -205,7 +269,8 @@ TUNER_EXPORT int64_t tuner_torch_start(const char* key, Finder find) {
     check_torch(api.aoti_torch_library_init_impl("tuner", key, "operator.cc", __LINE__, &library) ||
                     api.torch_library_impl(library, "linear", boxed<Linear>, kAbiVersion) ||
                     api.torch_library_impl(library, "_linear", boxed<Linear>, kAbiVersion) ||
-                    api.torch_library_impl(library, "matmul", boxed<Matmul>, kAbiVersion),
+                    api.torch_library_impl(library, "matmul", boxed<Matmul>, kAbiVersion) ||
+                    api.torch_library_impl(library, "_pair", boxed<Pair>, kAbiVersion),
                 "registering our operators");
     return reinterpret_cast<int64_t>(library);
   });

@@ -45,10 +45,12 @@ struct Routes : Index {
 
 class Product {
  public:
-  // `inputs` are A, B and the extras.
+  // `inputs` are A, B and the extras that are read.
   Product(const Index& index, const Route& route, const std::vector<View>& inputs, std::vector<float> numbers)
       : index_(index), route_(route), inputs_(inputs), numbers_(std::move(numbers)), device_(inputs[kA].device) {
-    if (inputs.size() + 1 != route.tensors.size() || numbers_.size() != route.numbers.size())
+    const auto is_read = [](const Tensor& each) { return !each.is_output; };
+    const size_t read = std::count_if(route.tensors.begin(), route.tensors.end(), is_read);
+    if (inputs.size() != read || numbers_.size() != route.numbers.size())
       throw Declined("the extras or the numbers are not those of the workload");
     const View& a = inputs[kA];
     const int64_t first_row = route.batch > 1;
@@ -58,11 +60,13 @@ class Product {
   }
 
   Owned run() {
-    Owned out = new_output();
+    Owned out = new_output(kC);
     if (!m_) return out;
     operands_.reserve(route_.tensors.size());
-    for (size_t place = 0; place < route_.tensors.size(); ++place)
+    for (size_t place = 0; place <= inputs_.size(); ++place)
       add_operand(place == kC ? View(out.get()) : inputs_[place - (place > kC)]);
+    while (operands_.size() < route_.tensors.size())
+      add_operand(View(further_outputs.emplace_back(new_output(operands_.size())).get()));
     Choice& choice = chosen();
     if (choice.record) {
       if (!launches(*choice.record, false) && !launches(*choice.record, true))
@@ -76,17 +80,19 @@ class Product {
     return out;
   }
 
+  std::vector<Owned> further_outputs;  // of `run`, which end the workload's tensors
+
  private:
   enum Place : size_t { kA, kB, kC, kFirstExtra };
   static constexpr int64_t kAllPermissions = -1;  // a route has only the tables of its own
 
-  Owned new_output() const {
+  Owned new_output(size_t place) const {
     const View& a = inputs_[kA];
     std::vector<int64_t> sizes(a.sizes, a.sizes + a.dimensions), strides(a.dimensions, 1);
-    sizes.back() = route_.tensors[kC].columns;
+    sizes.back() = route_.tensors[place].columns;
     for (int64_t dimension = a.dimensions - 1; dimension > 0; --dimension)
       strides[dimension - 1] = strides[dimension] * std::max<int64_t>(sizes[dimension], 1);
-    return allocate(a.dimensions, sizes.data(), strides.data(), route_.forms[kC].dtype, device_);
+    return allocate(a.dimensions, sizes.data(), strides.data(), route_.forms[place].dtype, device_);
   }
 
   // PyTorch holds 4-bit weights as bytes.
@@ -152,7 +158,7 @@ class Product {
     bool has_fresh_weights = false;
     for (size_t place = operands_.size(); place-- > 0;) {
       const bool is_kept = unless_dense ? operands_[place].is_dense() : is_usable(place);
-      if (place == kC || (is_kept && !(place == kA && has_fresh_weights))) continue;
+      if (route_.tensors[place].is_output || (is_kept && !(place == kA && has_fresh_weights))) continue;
       operands_[place].replace_by_copy();
       has_fresh_weights |= route_.forms[place].is_loaded_early;
     }

@@ -8,6 +8,8 @@ from tuner.runtime.expert_layers import ExpertLayer, why_not_in_vllm
 from tuner.runtime.schemes import Packing, Scheme, Zeros
 from tuner.shapes.formats.huggingface.layers import SUMMED, Layer, Part, Role
 from tuner.workload.packing import FLOAT4, QUANTISED_DTYPES
+from tuner.workload.steps import FINISH_NORM, START_NORM, joined
+from tuner.workload.support import SPLIT_NORM_MULTIPLE
 
 # The defaults of `vllm serve` on an H100 or H200.
 MAX_TOKENS = 8192
@@ -23,6 +25,7 @@ _MARLIN_GROUPS, _MARLIN_HIDDEN_MULTIPLE, _MARLIN_WIDTH_MULTIPLE = (None, 32, 64,
 _FUSED_MODELS = ("Llama", "Ministral3", "Mistral", "Phi3", "Qwen2", "Qwen3", "Qwen3Moe")
 OWN_EXPERTS = "no expert layer computes these experts, so vLLM runs them on its own kernels"
 FUSED_CLASSES = tuple(f"{name}ForCausalLM" for name in _FUSED_MODELS)
+_DENSE_CLASSES = tuple(name for name in FUSED_CLASSES if "Moe" not in name)
 
 
 def why_not_routed(layer: Layer, scheme: Scheme | None, gpus: int) -> str | None:
@@ -61,7 +64,7 @@ def workloads(
     """The columns, beside sizes and dtype, of each call that a rank makes for its share of a merged layer.
 
     A quantised layer also needs its plain workload, since it cannot go back to vLLM where nothing is fused.
-    The one that the first rank runs comes first.
+    The one that the first rank runs comes first, and a half of a split norm, for a few rows, last.
     """
     bias, prologue, last = ["bias"] * layer.has_bias, "", []
     is_summed = gpus > 1 and layer.role in SUMMED  # by an all-reduce, before the residual
@@ -74,6 +77,16 @@ def workloads(
         last = ["residual"]
     calls = [(prologue, *bias, *last), *[("", *bias)] * bool(scheme)]
     calls += [("",)] * bool(is_summed and bias)  # only the first rank adds it
+    if gpus == 1 and _splits_norms(layer, scheme, class_name, dtype):
+        calls.append(("", FINISH_NORM, *bias, *last) if prologue else ("", *bias, *last, START_NORM))
     for first, *steps in dict.fromkeys(calls):
-        epilogue = "+".join(filter(None, (layer.types.get("epilogue"), *steps)))
+        epilogue = joined(layer.types.get("epilogue", ""), *steps)
         yield {**layer.types, "a_prologue": first, "epilogue": epilogue, "constant_b": True}
+
+
+def _splits_norms(layer: Layer, scheme: Scheme | None, class_name: str, dtype: str) -> bool:
+    """Whether the layer has a dense neighbour on the other side of a norm, and both can take a half."""
+    is_beside_one = layer.role in (Role.QKV, Role.GATE_UP, *SUMMED) and class_name in _DENSE_CLASSES
+    hidden = layer.n if layer.role in SUMMED else layer.k
+    has_first_kernel = layer.types.get("quantise_a") or (scheme and scheme.act_order)
+    return is_beside_one and dtype == "bfloat16" and not (hidden % SPLIT_NORM_MULTIPLE or has_first_kernel)

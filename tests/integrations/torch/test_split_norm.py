@@ -1,0 +1,116 @@
+"""Norms that a compiled model splits between the products on either side."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import tuner.torch
+from tests.integrations.torch.compiling import (
+    Decoder,
+    Graphs,
+    Net,
+    Norm,
+    assert_accurate,
+    decoder_workloads,
+    linear,
+    quietly,
+)
+from tests.integrations.torch.stand_in import store
+from tests.integrations.torch.test_native import our_python
+from tuner import Gemm
+from tuner.errors import InputError
+from tuner.integrations.torch import op
+from tuner.workload.split_norm import halves_of
+
+QKV, OUTPUT, GATED, DOWN = WHOLE = decoder_workloads(1)
+HALVES = [*halves_of(OUTPUT, GATED), *halves_of(DOWN, QKV)]
+PLAIN = Gemm(1, 64, 64, "bfloat16", b_layout="nk")
+NORMALISED = replace(PLAIN, a_prologue="rms_norm+col_scale(bfloat16)")
+
+
+def at(m, gemms):
+    return [replace(each, m=m) for each in gemms]
+
+
+def routed(plain, path, gemms):
+    model = copy.deepcopy(plain)
+    tuner.torch.apply(model, store(path / "db", gemms, first_m=1))
+    return model
+
+
+def pairs(graphs):
+    return graphs[-1].find_nodes(op="call_function", target=torch.ops.tuner._pair.default)
+
+
+@torch.no_grad()
+def test_one_graph_splits_where_both_halves_are_tuned_and_runs_no_python(tmp_path, launches):
+    plain, graphs = nn.Sequential(Decoder(), Decoder()).bfloat16(), Graphs()
+    model = routed(plain, tmp_path, [*at(40, WHOLE), *at(12, HALVES[:3]), *at(6, HALVES[3:])])
+    compiled = torch.compile(model, backend=graphs, dynamic=True)
+    inner, outer = HALVES[:2], HALVES[2:]
+    for rows, expected in (
+        (3, [QKV, *inner, *outer, *inner, DOWN]),
+        (6, [QKV, *inner, DOWN, QKV, *inner, DOWN]),
+        (7, WHOLE * 2),
+    ):
+        x = 50 * torch.randn(2, rows, 128).bfloat16()
+        assert_accurate(compiled(x), plain, x)
+        launches.clear()
+        with our_python() as names:
+            compiled(x)
+        assert launches == at(2 * rows, expected) and not [each for each in names if "in_python" in each]
+    assert len(graphs) == 1 and len(pairs(graphs)) == 3
+
+
+def test_a_record_lists_the_halves_beside_the_whole_products_for_a_few_rows_of_bfloat16():
+    plain = nn.Sequential(Decoder(), Decoder())
+    for dtype, m, halves in (("bfloat16", 128, HALVES), ("bfloat16", 129, []), ("float16", 4, [])):
+        x = torch.randn(1, m, 128).to(getattr(torch, dtype))
+        with quietly():
+            found = tuner.torch.record(plain.to(x.dtype), x, mode="compiled")
+        assert set(found) == {*decoder_workloads(m, dtype), *at(m, halves)}
+
+
+@torch.no_grad()
+def test_a_second_product_that_needs_the_firsts_result_in_another_way_stays_apart(tmp_path):
+    def run(net, x):
+        middle = net.first(x)
+        return net.second(net.norm(middle)) + middle.flip(0)
+
+    plain, graphs = Net(run, first=linear(), norm=Norm(), second=linear()).bfloat16(), Graphs()
+    whole = PLAIN, replace(NORMALISED, epilogue="residual")
+    model, x = routed(plain, tmp_path, at(8, [*whole, *halves_of(*whole)])), torch.randn(8, 64).bfloat16()
+    assert_accurate(torch.compile(model, backend=graphs)(x), plain, x)
+    assert graphs.workloads() == list(whole) and not pairs(graphs)
+
+
+def test_a_pair_that_lacks_its_records_is_pytorchs_and_a_bad_one_is_named(tmp_path, launches):
+    tuner.torch.use(store(tmp_path / "db", [PLAIN]))
+    x, first, second, weight = (torch.randn(size).bfloat16() for size in ((4, 64), (64, 64), (64, 64), 64))
+
+    def pair(weight):
+        split = *(each.key for each in halves_of(PLAIN, NORMALISED)), [0], [1, 9]
+        return op.call(
+            torch.ops.tuner._pair.default,
+            x,
+            first.T,
+            [],
+            [],
+            PLAIN.key,
+            second.T,
+            [weight],
+            [1e-6],
+            NORMALISED.key,
+            "",
+            *split,
+        )
+
+    middle, result = pair(weight)
+    expected = nn.functional.rms_norm(middle.float(), [64], weight.float(), 1e-6) @ second.float().T
+    assert torch.equal(middle, x @ first.T) and not launches
+    torch.testing.assert_close(result.float(), expected, rtol=0.01, atol=0.1)
+    with pytest.raises(InputError, match="a_col_scale must be bfloat16"):
+        pair(weight.float())
