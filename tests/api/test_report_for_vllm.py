@@ -24,7 +24,8 @@ def model(tmp_path):
     def model(gpus=None, **changes):
         (path := tmp_path / "config.json").write_text(config(**changes))
         options = Options(m=[range(1, 2)], engine="vllm", tensor_parallel=gpus)
-        return str(path), read_shapes([str(path)], {}, [].append, options=options)
+        gemms = read_shapes([str(path)], {}, [].append, options=options)
+        return str(path), [each for each in gemms if not each.splits_norm]  # which count for nothing
 
     return model
 
@@ -76,7 +77,7 @@ def test_a_quantised_layer_counts_once_as_its_fused_workload(db, model, report):
     store(db, record(at(16, head), FAST, first_m=1))
     _, rows, summary = report(path, "--for", "vllm", "--m", "16")
     fused = [each for each in layers if each.a_prologue or each.epilogue]
-    assert (len(rows), len(fused)) == (9, 4)
+    assert (len(rows), len(fused)) == (13, 4)
     assert today_us(summary) == approx({"decode": LAYERS * untimed_us(16, fused) + 100})
 
 

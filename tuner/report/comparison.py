@@ -17,6 +17,7 @@ LOSES_NEARBY = "its record loses at another M, so PyTorch keeps the call"
 NOT_ROUTED = (ANOTHER_M, LOSES_NEARBY)
 PER_SEQUENCE = "the engine runs it for each sequence's last token, so prefill counts it at M = 1"
 SPARE = "its layer is counted as another shape, which the engine prefers or its first GPU runs"
+SPLIT = "it is half of a split norm, whose layer is counted as its whole product"
 LAST_DECODE_M = 256
 INTERRUPTED = "interrupted"  # the status of a shape that the report did not reach
 BASELINES = (Role.CUBLASLT_DEFAULT, Role.CUBLASLT_TUNED, Role.CUTLASS)
@@ -66,7 +67,7 @@ def with_remark(row: Comparison, remark: str) -> Comparison:
 
 def calls_of(row: Comparison) -> int:
     """How often a row counts in a sum of times."""
-    return 0 if SPARE in row.entries[Role.TUNER].remarks else row.gemm.count
+    return 0 if {SPARE, SPLIT} & set(row.entries[Role.TUNER].remarks) else row.gemm.count
 
 
 def noise(first: Timing, second: Timing) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tuner.report.comparison import LAST_DECODE_M, PER_SEQUENCE, SPARE, Comparison, with_remark
+from tuner.report.comparison import LAST_DECODE_M, PER_SEQUENCE, SPARE, SPLIT, Comparison, with_remark
 from tuner.report.sizes import Sampling
 from tuner.shapes.sources import ShapeList
 from tuner.workload import Gemm
@@ -29,6 +29,8 @@ class EngineCalls:
     def _remarked(self, row: Comparison) -> Comparison:
         if row.gemm.any_m in self._most_m:
             return with_remark(row, PER_SEQUENCE)
+        if row.gemm.splits_norm:
+            return with_remark(row, SPLIT)
         if not (spare := self._spare_calls.get(row.gemm.any_m)):
             return row
         if spare < row.gemm.count:  # another layer calls the same workload

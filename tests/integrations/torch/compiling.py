@@ -13,7 +13,9 @@ from torch._inductor.fx_passes import post_grad
 from torch._inductor.virtualized import V
 
 from tuner import Gemm
+from tuner.integrations.torch import schemas
 from tuner.integrations.torch.compile.nodes import name_of
+from tuner.workload.split_norm import halves_of
 
 WIDTH = 64
 # The patterns take seconds to build, and tests name the products in the order of their source.
@@ -43,8 +45,11 @@ class Graphs(list):
         return make_boxed_func(module.forward)
 
     def workloads(self, index=-1):
-        calls = self[index].find_nodes(op="call_function", target=torch.ops.tuner.matmul.default)
-        return [Gemm.from_key(node.args[4]) for node in calls]
+        """Those of a pair are its whole products."""
+        places = {schemas.matmul: [4], schemas.pair: [4, 8]}
+        return [
+            Gemm.from_key(node.args[at]) for node in self[index].nodes for at in places.get(node.target, ())
+        ]
 
     def others(self, index=-1):
         """The operators of PyTorch's that are left, but for views."""
@@ -118,6 +123,11 @@ def decoder_workloads(m, dtype="bfloat16", head=WIDTH, stores_sum=False, **promi
         gemm(6 * head, 2 * head, a_prologue=term + norm, b_parts=(3 * head, 3 * head), epilogue="swiglu"),
         gemm(2 * head, 3 * head, epilogue=term + "residual"),
     ]
+
+
+def with_halves(workloads):
+    """A decoder layer's workloads as they are recorded, with the halves of its second norm."""
+    return [workloads[0], *halves_of(*workloads[1:3]), *workloads[1:]]
 
 
 @torch.no_grad()

@@ -21,6 +21,7 @@ from tests.integrations.torch.compiling import (
     decoder_workloads,
     linear,
     quietly,
+    with_halves,
 )
 from tests.integrations.torch.stand_in import store
 from tuner import Gemm
@@ -153,7 +154,7 @@ def test_the_workloads_are_listed_on_meta_and_the_model_is_left_as_it_was():
     model, x = nn.Sequential(Decoder(), nn.Linear(128, 8)).to("meta", torch.bfloat16), rows(2, 3, 128)
     with quietly():
         counts = compiled_workloads(model, x.to("meta"), Promises(True, False), skip=["1"])
-    assert counts == Counter(decoder_workloads(6, constant_b=True))
+    assert counts == Counter(with_halves(decoder_workloads(6, constant_b=True)))
     assert not any("forward" in vars(module) for module in model.modules())
 
 

@@ -22,7 +22,7 @@ from tests.integrations.torch.stand_in import store
 from tests.integrations.torch.test_native import our_python
 from tuner import Gemm
 from tuner.errors import InputError
-from tuner.integrations.torch import op
+from tuner.integrations.torch import op, schemas
 from tuner.workload.split_norm import halves_of
 
 QKV, OUTPUT, GATED, DOWN = WHOLE = decoder_workloads(1)
@@ -42,11 +42,11 @@ def routed(plain, path, gemms):
 
 
 def pairs(graphs):
-    return graphs[-1].find_nodes(op="call_function", target=torch.ops.tuner._pair.default)
+    return graphs[-1].find_nodes(op="call_function", target=schemas.pair)
 
 
 @torch.no_grad()
-def test_one_graph_splits_where_both_halves_are_tuned_and_runs_no_python(tmp_path, launches):
+def test_one_graph_splits_where_both_halves_are_tuned(tmp_path, launches):
     plain, graphs = nn.Sequential(Decoder(), Decoder()).bfloat16(), Graphs()
     model = routed(plain, tmp_path, [*at(40, WHOLE), *at(12, HALVES[:3]), *at(6, HALVES[3:])])
     compiled = torch.compile(model, backend=graphs, dynamic=True)
@@ -57,11 +57,9 @@ def test_one_graph_splits_where_both_halves_are_tuned_and_runs_no_python(tmp_pat
         (7, WHOLE * 2),
     ):
         x = 50 * torch.randn(2, rows, 128).bfloat16()
-        assert_accurate(compiled(x), plain, x)
         launches.clear()
-        with our_python() as names:
-            compiled(x)
-        assert launches == at(2 * rows, expected) and not [each for each in names if "in_python" in each]
+        assert_accurate(compiled(x), plain, x)
+        assert launches == at(2 * rows, expected)
     assert len(graphs) == 1 and len(pairs(graphs)) == 3
 
 
@@ -87,30 +85,24 @@ def test_a_second_product_that_needs_the_firsts_result_in_another_way_stays_apar
     assert graphs.workloads() == list(whole) and not pairs(graphs)
 
 
-def test_a_pair_that_lacks_its_records_is_pytorchs_and_a_bad_one_is_named(tmp_path, launches):
-    tuner.torch.use(store(tmp_path / "db", [PLAIN]))
-    x, first, second, weight = (torch.randn(size).bfloat16() for size in ((4, 64), (64, 64), (64, 64), 64))
+def pair(x, first, second, weight):
+    whole = x, first.T, [], [], PLAIN.key, second.T, [weight], [1e-6], NORMALISED.key, ""
+    return op.call(schemas.pair, *whole, *(each.key for each in halves_of(PLAIN, NORMALISED)), [0], [1, 9])
 
-    def pair(weight):
-        split = *(each.key for each in halves_of(PLAIN, NORMALISED)), [0], [1, 9]
-        return op.call(
-            torch.ops.tuner._pair.default,
-            x,
-            first.T,
-            [],
-            [],
-            PLAIN.key,
-            second.T,
-            [weight],
-            [1e-6],
-            NORMALISED.key,
-            "",
-            *split,
-        )
 
-    middle, result = pair(weight)
+@pytest.mark.parametrize("m", [4, 9])
+@pytest.mark.parametrize("is_tuned", [False, True])
+def test_a_pair_is_right_at_any_m_and_runs_python_only_without_its_records(tmp_path, launches, m, is_tuned):
+    whole, halves = (PLAIN, NORMALISED), halves_of(PLAIN, NORMALISED)
+    tuner.torch.use(store(tmp_path / "db", at(9, [*whole, *halves] if is_tuned else [DOWN]), first_m=1))
+    x, first, second, weight = (torch.randn(size).bfloat16() for size in ((m, 64), (64, 64), (64, 64), 64))
+    pair(x, first, second, weight)
+    with our_python() as names:
+        middle, result = pair(x, first, second, weight)
+    assert ("_pair_in_python" in names) != is_tuned
+    assert launches == 2 * is_tuned * at(m, halves if m < 9 else whole)
     expected = nn.functional.rms_norm(middle.float(), [64], weight.float(), 1e-6) @ second.float().T
-    assert torch.equal(middle, x @ first.T) and not launches
+    torch.testing.assert_close(middle, x @ first.T)
     torch.testing.assert_close(result.float(), expected, rtol=0.01, atol=0.1)
     with pytest.raises(InputError, match="a_col_scale must be bfloat16"):
-        pair(weight.float())
+        pair(x, first, second, weight.float())

@@ -17,6 +17,7 @@ from tests.integrations.torch.compiling import (
     assert_accurate,
     decoder_workloads,
     quietly,
+    with_halves,
 )
 from tests.integrations.torch.models import draw, filled, mlp, workloads
 from tests.integrations.torch.stand_in import store
@@ -28,6 +29,7 @@ from tuner.api.result import Result
 from tuner.database import Database
 from tuner.errors import InputError, NoGpuError
 from tuner.shapes import read_shapes
+from tuner.workload.split_norm import halves_of
 
 
 @pytest.fixture
@@ -64,12 +66,15 @@ def test_both_modes_are_tuned_and_then_both_are_served(searched, tmp_path, launc
     plain, x = Decoder().bfloat16(), torch.randn(1, 5, 128).bfloat16()
     (model := Decoder().bfloat16()).load_state_dict(plain.state_dict())
     applied = tuner.torch.tune(model, x, tmp_path / "a.db", constant_b=True)
-    fused, eager = decoder_workloads(5, constant_b=True), tuner.torch.record(plain, x, constant_b=True)
+    fused, eager = (
+        with_halves(decoder_workloads(5, constant_b=True)),
+        tuner.torch.record(plain, x, constant_b=True),
+    )
     assert searched == [(list(dict.fromkeys([*eager, *fused])), None)] and not launches
     with torch.no_grad():
         assert_accurate(torch.compile(model, backend=Graphs())(x), plain, x)
         assert_accurate(model(x), plain, x)
-    assert set(applied.calls()) == {(gemm, None) for gemm in [*fused, *eager]}
+    assert set(applied.calls()) == {(gemm, None) for gemm in [*fused[:3], fused[-1], *eager]}
 
 
 @pytest.mark.parametrize("name", ["qwen3", "llama"])
@@ -84,7 +89,8 @@ def test_a_decoder_s_tokens_alone_give_the_workloads_of_its_decode_steps(searche
         tuner.torch.tune(model, tokens, tmp_path / "a.db", mode="compiled")
     ((tuned, _),) = searched
     head = tuner.Gemm(6, 64, 128, "bfloat16", b_layout="nk", a_prologue="rms_norm+col_scale(bfloat16)")
-    assert tuned == [*decoder_workloads(6), head]
+    whole = [*decoder_workloads(6), head]
+    assert set(tuned) == {*with_halves(whole), *halves_of(*whole[-2:])}
     eager, compiled = model.forward, torch.compile(model.forward)
 
     @functools.wraps(eager)

@@ -41,9 +41,13 @@ def command(tmp_path, monkeypatch, capsys):
 def test_one_gpu_fuses_norms_swiglu_and_residuals(calls):
     assert calls(config(model_type="qwen2", vocab_size=8001)) == [
         (768, 512, NORM, "bias"),
+        (768, 512, "", "finish_norm+bias"),
         (512, 512, "", "residual"),
+        (512, 512, "", "residual+start_norm"),
         (2816, 512, NORM, "swiglu"),
+        (2816, 512, "", "finish_norm+swiglu"),
         (512, 1408, "", "residual"),
+        (512, 1408, "", "residual+start_norm"),
         (8064, 512, "", ""),
     ]
 
@@ -111,8 +115,17 @@ def test_layers_get_the_graph_sizes_and_prefill_and_the_head_each_count_of_seque
     status, out, _ = command("shapes config.json --for vllm")
     rows = list(csv.DictReader(io.StringIO(out)))
     layer, head = ([int(row["m"]) for row in rows if row["n"] == n] for n in ("768", "8000"))
-    assert layer == [1, 2, 4, *range(8, 256, 8), *range(256, 512, 16), *range(512, 8193)]
+    few = [1, 2, 4, *range(8, 129, 8)]  # at which it can finish a split norm
+    assert layer == [1, 2, 4, *range(8, 256, 8), *range(256, 512, 16), *range(512, 8193), *few]
     assert (status, head) == (0, list(range(1, 1025)))
+
+
+@pytest.mark.parametrize(("options", "count"), [("", 9), ("--target a100", 5), ("--rules mma", 5)])
+def test_split_norms_are_tuned_only_where_they_can_run(command, monkeypatch, options, count):
+    tuned = []
+    monkeypatch.setattr(tuning, "tune_with", lambda run, backend, gemms, *_: tuned.extend(gemms) or [])
+    assert command(f"tune config.json --for vllm --m 4 --trials 0 {options}")[0] == 0
+    assert len(tuned) == count
 
 
 def test_tuning_covers_each_workloads_own_m(command, monkeypatch, small_population):
