@@ -75,10 +75,14 @@ class Layer(nn.Module):
         self.qkv, self.output = _linear(hidden, sum(self.widths)), _linear(self.widths[0], hidden)
         self.gate_up, self.down = _linear(hidden, 2 * feed_forward), _linear(feed_forward, hidden)
 
+    def attend(self, qkv):
+        q, k, v = (
+            part.unflatten(-1, (self.kv_heads, -1, self.head)) for part in qkv.split(self.widths, dim=-1)
+        )
+        return torch.addcmul(v, q, k, value=0.25).flatten(1)
+
     def forward(self, x):
-        parts = self.qkv(self.attention_norm(x)).split(self.widths, dim=-1)
-        q, k, v = (part.unflatten(-1, (self.kv_heads, -1, self.head)) for part in parts)
-        x = x + self.output(torch.addcmul(v, q, k, value=0.25).flatten(1))
+        x = x + self.output(self.attend(self.qkv(self.attention_norm(x))))
         gate, up = self.gate_up(self.feed_forward_norm(x)).chunk(2, dim=-1)
         return x + self.down(functional.silu(gate) * up)
 
