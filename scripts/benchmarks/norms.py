@@ -92,7 +92,7 @@ def rows(name, sizes_of_m, options):
             sys.exit(f"error: PyTorch ran {left[0]}")
         for _ in range(TURNS):
             for form, side in sides.items():
-                times[form] += replay_us([side] * REPLAYS, model_steps.keep_the_l2)[REPLAYS // 2 :]
+                times[form] += replay_us([side], model_steps.keep_the_l2, REPLAYS)
         medians = {f"{form}_us": statistics.median(each) / len(layers) for form, each in times.items()}
         yield {"model": name, "m": m, **medians}
 
