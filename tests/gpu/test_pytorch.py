@@ -29,7 +29,8 @@ PROMISED = [replace(gemm, **{name: True}) for gemm in LAYERS for name in ("const
 def stored(path, gemms, gpu, jobs, first_m=2):
     """Seeds as if they were measured, each for every M from `first_m` up to its own."""
     rule = "wgmma" if gpu.has("wgmma") else "mma"
-    assert not store_seeds(path, rule, {gemm: {} for gemm in gemms}, gpu, jobs)
+    possible = {gemm: {} for gemm in gemms if rule == "wgmma" or not gemm.splits_norm}
+    assert not store_seeds(path, rule, possible, gpu, jobs)
     with Database(path, create=True) as database:
         for seed in database.records():
             record = replace(seed, status=Status.MEASURED, time_us=1.0, first_m=first_m)

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 import tuner
-from tests.gpu.unsearched import store_seeds
-from tuner.database import Database, Status
+from tests.gpu.test_pytorch import stored
+from tuner.workload.split_norm import halves_of
 
 pytestmark = pytest.mark.gpu
 
@@ -31,13 +31,7 @@ UNALIGNED = tuner.Gemm(MOST_ROWS, 1001, 128, "bfloat16", b_layout="nk")
 def db(tmp_path_factory, gpu, jobs):
     gemms = [replace(gemm, constant_b=True) for each in DECODERS.values() for gemm in each]
     gemms += [*ENCODER, UNALIGNED, *([FLOAT8] if gpu.has("float8") else [])]
-    path, rule = tmp_path_factory.mktemp("compiled") / "records.db", "wgmma" if gpu.has("wgmma") else "mma"
-    assert not store_seeds(path, rule, {gemm: {} for gemm in gemms}, gpu, jobs)
-    with Database(path, create=True) as database:
-        for seed in database.records():
-            record = replace(seed, status=Status.MEASURED, time_us=1.0, first_m=1)
-            database.replace_records(seed.gemm, gpu, Status.MEASURED, [record])
-    return path
+    return stored(tmp_path_factory.mktemp("compiled") / "records.db", gemms, gpu, jobs, first_m=1)
 
 
 @pytest.fixture(autouse=True)
@@ -78,6 +72,22 @@ def test_decoder_layers_are_four_products_each(db, dtype, scale, shapes, options
     inputs = [scale * rows(*shape, dtype=dtype) for shape in shapes]
     expected = {replace(gemm, m=1, constant_b=True) for gemm in DECODERS[dtype]}
     assert served(db, plain, inputs, constant_b=True, **options) == expected
+
+
+def test_norms_are_split_at_the_tuned_m_and_nan_stays_in_its_rows(tmp_path, gpu, jobs):
+    if not gpu.has("wgmma"):
+        pytest.skip("needs Hopper")
+    qkv, output, gated, down = whole = compiling.decoder_workloads(MOST_ROWS, constant_b=True)
+    halves = [replace(each, m=16) for each in (*halves_of(output, gated), *halves_of(down, qkv))]
+    db = stored(tmp_path / "db", whole + halves, gpu, jobs, first_m=1)
+    plain = torch.nn.Sequential(compiling.Decoder(), compiling.Decoder()).to("cuda", torch.bfloat16)
+    inputs = [3000 * rows(2, 7), rows(3, 5), rows(4, 16)]
+    assert served(db, plain, inputs, True, dynamic=True) == {each.any_m for each in whole + halves}
+    tuner.torch.apply(plain, db, constant_b=True)
+    compiled, x = torch.compile(plain, mode="reduce-overhead"), rows(16, 1)
+    clean = [compiled(x).clone() for _ in range(3)]
+    x[11:] = torch.nan
+    assert all(torch.equal(compiled(x)[:11], each[:11]) for each in clean)
 
 
 def test_biases_come_in_parts_and_an_untuned_m_is_pytorch_s(db):

@@ -36,6 +36,7 @@ class Run(NamedTuple):
     logprobs: torch.Tensor
     our_launches: int
     misses: list | None
+    norm_launches: int
 
 
 def logprobs(llm, **options):
@@ -118,7 +119,8 @@ def run(folder, db):
     def run(is_on, **options):
         with Engine(folder / "model", db if is_on else None, folder, **OPTIONS, **options) as engine:
             found, launches = torch.tensor(engine.run(logprobs)), our_launches(engine, db)
-        return Run(found, launches, engine.misses() if is_on else None)
+            norms = engine.run(kernels, PROMPTS, NEW_TOKENS)[0]["rms_norm_kernel"]
+        return Run(found, launches, engine.misses() if is_on else None, norms)
 
     return run
 
@@ -151,6 +153,12 @@ def test_the_workloads_of_the_config_leave_no_miss(on):
     assert on.misses == []
 
 
+def test_only_the_first_norm_of_a_step_is_a_kernel_of_ours(on, gpu):
+    if not gpu.has("wgmma"):
+        pytest.skip("needs Hopper")
+    assert NEW_TOKENS <= on.norm_launches < 2 * NEW_TOKENS
+
+
 def test_off_on_off_with_one_cache_runs_our_kernels_only_in_the_middle(off, on, run):
     assert (off.our_launches, run(False).our_launches) == (0, 0)
     assert on.our_launches >= NEW_TOKENS * (4 * LAYERS + 1)
@@ -166,7 +174,7 @@ def test_nan_stays_in_its_rows(workloads, db):
     import tuner.torch
 
     applied = tuner.torch.use(db)
-    for gemm in workloads:
+    for gemm in (each for each in workloads if not each.splits_norm):
         a, b, residual, scale = (
             torch.randn(shape, device="cuda", dtype=torch.bfloat16)
             for shape in ((16, gemm.k), (gemm.n, gemm.k), (16, gemm.n), (gemm.k,))
@@ -224,7 +232,7 @@ def saved_adapter(model, path, targets=("v_proj", "up_proj", "down_proj"), rank=
 def test_an_adapter_applies_on_top_of_our_kernels(folder, store, workloads, model, tolerance):
     exact = in_float32(saved_adapter(model, folder / "adapter"))
     assert (exact - in_float32(model)).norm() > 5 * tolerance
-    db = store("plain.db", [replace(each, a_prologue="", epilogue="") for each in workloads])
+    db = store("plain.db", list({replace(each, a_prologue="", epilogue="") for each in workloads}))
     with Engine(folder / "model", db, folder, **OPTIONS, enable_lora=True) as engine:
         assert (torch.tensor(engine.run(with_adapter, folder / "adapter")) - exact).norm() <= tolerance
         assert our_launches(engine, db) >= NEW_TOKENS * (4 * LAYERS + 1)
