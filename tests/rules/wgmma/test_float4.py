@@ -6,6 +6,9 @@ import pytest
 
 from tests.rules.mma.calls import Data, check
 from tests.support import reference
+from tuner.compiler.build import build
+from tuner.hardware import H100
+from tuner.plan import Kernel
 from tuner.rules.wgmma.decisions import Decisions
 from tuner.workload import HALVES, Gemm, packing
 
@@ -33,6 +36,13 @@ def test_every_code_is_scaled_and_rounded_once(emulator, dtype):
     subnormal, spread, largest = scales[:16], scales[::127], scales.max()
     weights = weights_under(emulator, dtype, np.array([*[1] * 16, *subnormal, *spread, largest, -largest]))
     assert weights[0, :16].tolist() == VALUES
+
+
+def test_a_long_step_may_share_its_tiles_in_a_cluster(emulator):
+    gemm = Gemm(5, 136, 768, "bfloat16", b_dtype="mxfp4", out_dtype="float32")
+    decisions = Decisions(16, 64, 256, 2, swap=1, cluster_n=2)
+    assert isinstance(kernel := build(gemm, decisions.schedule, H100), Kernel), kernel
+    check(emulator, gemm, decisions)
 
 
 def test_k_may_end_within_a_step(emulator):

@@ -158,8 +158,14 @@ class _FromShared:
         hopper.wgmma(layout.instruction, sums, left, right, accumulate, transposed)
 
     def release_previous(self, there_is_one: Value) -> None:
-        with when(there_is_one):
-            self.release(self._previous)
+        layout, d = self.layout, self.layout.decisions
+        if layout.demands.in_registers and d.sharers > 1 and d.tile_k > 2 * layout.fragment_k:
+            # With a branch among so many groups of products, ptxas would serialise them.
+            lane = T.Select(there_is_one, self.block.lane, d.sharers)
+            hopper.mbarrier_arrive_everywhere(self._previous, lane, d.sharers)
+        else:
+            with when(there_is_one):
+                self.release(self._previous)
         assign(self._previous, self.pipeline.empty)
 
     def release(self, barrier: Value) -> None:
