@@ -22,6 +22,11 @@ SWIGLU = "mul(x,0.0625)+swiglu"
 CASES = {
     "tiles across blocks": (scaled(130, 576, 384), Decisions(128, 176, 128, 2, consumers=2, cluster_m=2)),
     "two runs of columns": (scaled(20, 392, 256, epilogue="bias"), Decisions(32, 208, 128, 2, stream_k=1)),
+    "scales a stage ahead": (scaled(300, 264, 640), Decisions(256, 128, 128, 3, consumers=2, cluster_n=2)),
+    "scales ahead, in shares of K": (
+        scaled(260, 392, 640),
+        Decisions(128, 192, 128, 3, consumers=2, stream_k=1),
+    ),
     "ping-pong": (
         scaled(150, 264, 640, b_dtype="e5m2", fast_math=True),
         Decisions(128, 48, 256, 2, consumers=2, ping_pong=1, stagger=3),

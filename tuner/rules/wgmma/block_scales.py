@@ -6,6 +6,7 @@ whole warpgroup gathers A, that copies them too.
 
 import functools
 import itertools
+from typing import NamedTuple
 
 from tvm.tirx.script import builder as T
 
@@ -114,53 +115,71 @@ class Source:
         return strides.address + row.astype("int64") * strides.row + along_k
 
 
-def factors(pipeline: PipelineState, share: Value, depth: int, index: int, column: int) -> list[Value]:
-    """The product of both scales, for each short sum of accumulators number `index` from `column` on.
+class SumPlace(NamedTuple):
+    """Where a short sum belongs."""
 
-    `depth` counts blocks within the stage, which must not be released until this has run.
-    """
-    block, layout = pipeline.block, pipeline.block.layout
-    half, row_block = divmod(index, layout.row_blocks)
-    down, across = layout.scale_table.down_and_across(layout.decisions.swap, half)
-    table = _table_address(pipeline, depth)
-    row = share * layout.consumer_rows + row_block * wgmma.ROWS + (block.warp & 3) * wgmma.WARP_ROWS
-    if layout.decisions.rows < wgmma.ROWS:  # the warps that store nothing stay within the table too
-        row = T.min(row, layout.decisions.rows - wgmma.WARP_ROWS)
-    of_rows = _of_rows(table, down, row, block.lane)
-    of_columns = _of_columns(table, across, range(column, column + layout.promoted_columns), block.lane)
-
-    @functools.cache
-    def product(low: int, first: int) -> Value:
-        both = T.call_pure_extern("float32", "__fmul_rn", of_rows[low], of_columns[first])
-        return register("factor", both, "float32")
-
-    places = (wgmma.accumulator_position(0, at) for at in range(layout.promoted_columns // 2))
-    return [product(low // 8 % len(of_rows), (column + at) // across.span) for low, at in places]
+    depth: int  # which 128 of the stage
+    joins: int  # the number of the accumulators to which it is added
+    column: int
 
 
-def _of_rows(table: Value, strip: Strip, warp_row: Value, lane: Value) -> list[Value]:
-    """The scales of a thread's two rows, or the one that its warp's rows share."""
-    rows = [warp_row] if strip.span >= wgmma.WARP_ROWS else [warp_row + lane // 4 + low for low in (0, 8)]
-    return [_read(table, strip, T.truncdiv(row, strip.span), 1)[0] for row in rows]
+class Scales:
+    """Registers for a consumer thread's scales of some short sums."""
 
+    def __init__(self, pipeline: PipelineState, share: Value, places: list[SumPlace]) -> None:
+        self._pipeline, self._layout, self._share = pipeline, pipeline.block.layout, share
+        self._loads: list[tuple[list[Value], Value]] = []
+        of_rows, of_columns = functools.cache(self._of_rows), functools.cache(self._of_columns)
+        self._scales = {}
+        for place in places:
+            half, row_block = divmod(place.joins, self._layout.row_blocks)
+            down, across = self._layout.scale_table.down_and_across(self._layout.decisions.swap, half)
+            by_row = of_rows(place.depth, down, row_block)
+            self._scales[place] = by_row, of_columns(place.depth, across, place.column), across.span
 
-def _of_columns(table: Value, strip: Strip, columns: range, lane: Value) -> dict[int, Value]:
-    """A thread's scales for these columns, by the entries that they are for the first lane."""
-    scales: dict[int, Value] = {}
-    if strip.span == 1:
-        for first in columns[:: wgmma.COLUMN_STEP]:
-            scales.update(enumerate(_read(table, strip, first + lane % 4 * 2, 2), first))
+    def read(self) -> None:
+        """Fills them from the present stage, which must not be released until this has run."""
+        for targets, address in self._loads:
+            copies.load_shared(targets, address)
+
+    def factors(self, place: SumPlace) -> list[Value]:
+        """The product of both scales, for each of a thread's sums."""
+        of_rows, of_columns, span = self._scales[place]
+
+        @functools.cache
+        def product(low: int, first: int) -> Value:
+            both = T.call_pure_extern("float32", "__fmul_rn", of_rows[low], of_columns[first])
+            return register("factor", both, "float32")
+
+        positions = (wgmma.accumulator_position(0, at) for at in range(self._layout.promoted_columns // 2))
+        return [product(low // 8 % len(of_rows), (place.column + at) // span) for low, at in positions]
+
+    def _of_rows(self, depth: int, strip: Strip, row_block: int) -> list[Value]:
+        """The scales of a thread's two rows, or the one that its warp's rows share."""
+        block, layout = self._pipeline.block, self._layout
+        row = self._share * layout.consumer_rows + row_block * wgmma.ROWS + (block.warp & 3) * wgmma.WARP_ROWS
+        if layout.decisions.rows < wgmma.ROWS:  # the warps that store nothing stay within the table too
+            row = T.min(row, layout.decisions.rows - wgmma.WARP_ROWS)
+        rows = [row] if strip.span >= wgmma.WARP_ROWS else [row + block.lane // 4 + low for low in (0, 8)]
+        return [self._declare(depth, strip, T.truncdiv(row, strip.span), 1)[0] for row in rows]
+
+    def _of_columns(self, depth: int, strip: Strip, column: int) -> dict[int, Value]:
+        """A thread's scales for a run of columns, by the entries that they are for the first lane."""
+        columns, lane = range(column, column + self._layout.promoted_columns), self._pipeline.block.lane
+        scales: dict[int, Value] = {}
+        if strip.span == 1:
+            for first in columns[:: wgmma.COLUMN_STEP]:
+                scales.update(enumerate(self._declare(depth, strip, first + lane % 4 * 2, 2), first))
+            return scales
+        first, last = columns[0] // strip.span, columns[-1] // strip.span
+        while first <= last:
+            count = 1 if first % 2 or first == last else 2
+            count = VECTOR_SCALES if first % VECTOR_SCALES == 0 and last - first > 1 else count
+            scales.update(enumerate(self._declare(depth, strip, first, count), first))
+            first += count
         return scales
-    first, last = columns[0] // strip.span, columns[-1] // strip.span
-    while first <= last:
-        count = 1 if first % 2 or first == last else 2
-        count = VECTOR_SCALES if first % VECTOR_SCALES == 0 and last - first > 1 else count
-        scales.update(enumerate(_read(table, strip, first, count), first))
-        first += count
-    return scales
 
-
-def _read(table: Value, strip: Strip, entry: Value, count: int) -> list[Value]:
-    scales = registers("scales", count, "float32")
-    copies.load_shared(scales, table + u32(strip.offset + entry * SCALE_BYTES))
-    return scales
+    def _declare(self, depth: int, strip: Strip, entry: Value, count: int) -> list[Value]:
+        scales, table = registers("scales", count, "float32"), _table_address(self._pipeline, depth)
+        self._loads.append((scales, table + u32(strip.offset + entry * SCALE_BYTES)))
+        return scales

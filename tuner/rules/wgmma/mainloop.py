@@ -9,6 +9,7 @@ from tuner.intrinsics import hopper, wgmma
 from tuner.intrinsics.emit import T, Value, assign, loop, ptx, register, registers, u32, when
 from tuner.rules.wgmma import block_scales
 from tuner.rules.wgmma.block import PipelineState
+from tuner.rules.wgmma.block_scales import SumPlace
 from tuner.rules.wgmma.fragments import FRAGMENT_K, Fragment, fragments_of
 from tuner.rules.wgmma.layout import WARP_THREADS, Layout
 from tuner.rules.wgmma.operand import OperandTile
@@ -16,6 +17,7 @@ from tuner.rules.wgmma.rounding import widened
 from tuner.rules.wgmma.work import Work
 
 _DESCRIPTOR_ADDRESS_MASK = 0x3FFFF
+_LEAST_SPAN_AHEAD = 64  # columns that share a scale
 
 
 def accumulators_of(layout: Layout) -> list[list[Value]]:
@@ -46,21 +48,27 @@ def multiply(
 
     `meanwhile` runs in each step, behind its products, and `issued` follows the last wgmma.
     """
-    layout = pipeline.block.layout
-    kind = (
-        _Promoted if layout.gemm.promotes else _FromRegisters if layout.demands.in_registers else _FromShared
-    )
-    products = kind(pipeline, work, accumulators, share)
+    products = _kind_of(pipeline.block.layout)(pipeline, work, accumulators, share)
     with loop("step", work.steps) as step:
-        pipeline.wait(pipeline.full)
-        if layout.copies:
-            hopper.fence_async_proxy()
-        products.locate(step)
-        products.step(step)
-        pipeline.advance()
+        products.take_stage(step)
         meanwhile(step)
     issued()
     return products.finish()
+
+
+def _kind_of(layout: Layout) -> type["_FromShared"]:
+    if layout.gemm.promotes:
+        return _PromotedAhead if _reads_ahead(layout) else _Promoted
+    return _FromRegisters if layout.demands.in_registers else _FromShared
+
+
+def _reads_ahead(layout: Layout) -> bool:
+    """Whether the tile is bound by its products, and a stage has few scales for a thread."""
+    d = layout.decisions
+    if not layout.gemm.block_scales or layout.copies or d.tile_k > wgmma.PROMOTED_K:
+        return False
+    span = layout.scale_table.down_and_across(d.swap, 0)[1].span
+    return d.consumers == layout.sharing_consumers == 2 and d.stages > 2 and span >= _LEAST_SPAN_AHEAD
 
 
 def multiply_chained(
@@ -100,10 +108,15 @@ class _FromShared:
         self._fetched_in = layout.scheduler.staggered(work) if layout.decisions.fold_norm else None
         self._offsets = dict.fromkeys("ab", pipeline.stage * layout.stage_bytes)
 
-    def locate(self, step: Value) -> None:
-        """Finds a step's part of the held rows, if A is not in the stage."""
-        if self._fetched_in:
+    def take_stage(self, step: Value) -> None:
+        """Waits for a stage, multiplies it and moves on."""
+        self.pipeline.wait(self.pipeline.full)
+        if self.layout.copies:
+            hopper.fence_async_proxy()
+        if self._fetched_in:  # A is not in the stage, but among the held rows
             self._offsets["a"] = self._fetched_in(step) * self.layout.a.bytes
+        self.step(step)
+        self.pipeline.advance()
 
     def step(self, step: Value) -> None:
         with self.group():
@@ -203,9 +216,7 @@ class _FromRegisters(_FromShared):
 class _ShortSum(NamedTuple):
     """The products of one 128 of K, for a run of columns."""
 
-    depth: int  # which 128 of the stage
-    joins: int  # the number of the accumulators to which it is added
-    column: int
+    place: SumPlace
     sums: list[Value]
 
 
@@ -224,40 +235,52 @@ class _Promoted(_FromShared):
             assign(total, 0.0)
 
     def step(self, step: Value) -> None:
+        for part, in_flight, is_last in self._started():
+            factors = []
+            if self.layout.gemm.block_scales:  # they are read while the products run
+                scales = block_scales.Scales(self.pipeline, self._share, [part.place])
+                scales.read()
+                factors = scales.factors(part.place)
+            self._await(part, in_flight)
+            if is_last:
+                self.release(self.pipeline.empty)
+            self._promote(part, factors)
+
+    def _places(self) -> list[SumPlace]:
         layout, d = self.layout, self.layout.decisions
+        depths, columns = range(d.tile_k // wgmma.PROMOTED_K), range(0, d.columns, layout.promoted_columns)
+        return [SumPlace(*at) for at in itertools.product(depths, range(len(self.accumulators)), columns)]
+
+    def _started(self) -> Iterator[tuple[_ShortSum, int, bool]]:
+        """Yields each of a stage's short sums, how many are in flight behind it, and if it is the last."""
+        layout = self.layout
         count, ahead = layout.promoted_columns // 2, layout.short_sums - 1
         shorts = itertools.cycle(
             [registers("short_sums", count, "float32") for _ in range(layout.short_sums)]
         )
-        depths, columns = range(d.tile_k // wgmma.PROMOTED_K), range(0, d.columns, layout.promoted_columns)
-        places = itertools.product(depths, range(len(self.accumulators)), columns)
-        parts = [_ShortSum(*place, short) for place, short in zip(places, shorts, strict=False)]
+        parts = [_ShortSum(place, short) for place, short in zip(self._places(), shorts, strict=False)]
         for part in parts[:ahead]:
             self._start(part)
         for number, part in enumerate(parts):
             if number + ahead < len(parts):
                 self._start(parts[number + ahead])
-            self._promote(part, in_flight=min(ahead, len(parts) - 1 - number), is_last=part is parts[-1])
+            yield part, min(ahead, len(parts) - 1 - number), part is parts[-1]
 
     def _start(self, part: _ShortSum) -> None:
+        depth, joins, column = part.place
         with self.committed():
             for k in range(0, wgmma.PROMOTED_K, self.layout.instruction.k):
-                self.issue_into(
-                    part.sums, part.joins, part.column, part.depth * wgmma.PROMOTED_K + k, int(k > 0)
-                )
+                self.issue_into(part.sums, joins, column, depth * wgmma.PROMOTED_K + k, int(k > 0))
 
-    def _promote(self, part: _ShortSum, in_flight: int, is_last: bool) -> None:
-        layout, factors = self.layout, []
-        if layout.gemm.block_scales:  # they are read while the products run
-            factors = block_scales.factors(self.pipeline, self._share, part.depth, part.joins, part.column)
+    def _await(self, part: _ShortSum, in_flight: int) -> None:
         ptx("wgmma.wait_group.sync.aligned", in_flight)
-        hopper.pin(layout.instruction, part.sums)
-        if is_last:
-            self.release(self.pipeline.empty)
-        totals = self.accumulators[part.joins][part.column // 2 :][: len(part.sums)]
+        hopper.pin(self.layout.instruction, part.sums)
+
+    def _promote(self, part: _ShortSum, factors: list[Value]) -> None:
+        totals = self.accumulators[part.place.joins][part.place.column // 2 :][: len(part.sums)]
         for total, term, factor in itertools.zip_longest(totals, part.sums, factors):
             assign(total, total + term if factor is None else _fma(term, factor, total))
-        hopper.pin(layout.instruction, totals)
+        hopper.pin(self.layout.instruction, totals)
 
     def release(self, barrier: Value) -> None:
         """Each lane has read block scales, and the sanitizer takes no lane's word for another's reads."""
@@ -268,6 +291,38 @@ class _Promoted(_FromShared):
 
     def finish(self) -> list[list[Value]]:
         return self.accumulators
+
+
+class _PromotedAhead(_Promoted):
+    """The wait for the next stage and the reading of its scales hide behind this stage's last products.
+
+    So only the promotion lies between a consumer's short sums, which the other's products must cover.
+    """
+
+    def __init__(
+        self, pipeline: PipelineState, work: Work, accumulators: list[list[Value]], share: Value
+    ) -> None:
+        super().__init__(pipeline, work, accumulators, share)
+        self._steps = work.steps
+        self._scales = block_scales.Scales(pipeline, share, self._places())
+        self._meet_next_stage(self._steps > 0)
+
+    def take_stage(self, step: Value) -> None:
+        empty = register("empty", self.pipeline.empty, "uint32")
+        for part, in_flight, is_last in self._started():
+            factors = self._scales.factors(part.place)
+            if is_last:
+                self.pipeline.advance()
+                self._meet_next_stage(step + 1 < self._steps)
+            self._await(part, in_flight)
+            if is_last:
+                self.release(empty)
+            self._promote(part, factors)
+
+    def _meet_next_stage(self, there_is_one: Value) -> None:
+        with when(there_is_one):
+            self.pipeline.wait(self.pipeline.full)
+            self._scales.read()
 
 
 def _fma(a: Value, b: Value, c: Value) -> Value:
