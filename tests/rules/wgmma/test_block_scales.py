@@ -62,6 +62,14 @@ def test_scales_may_be_row_major_and_nothing_past_them_is_read(emulator, monkeyp
     check(emulator, *CASES[name])
 
 
+def test_aligned_scales_come_in_vectors_except_in_the_last_tile(emulator, monkeypatch):
+    def aligned(gemm, extra, data, *_):
+        return calls.Placed(data.extras[extra.name], extra.dtype, transposed=True)
+
+    monkeypatch.setattr(calls, "_extra", aligned)
+    check(emulator, scaled(404, 136, 384), Decisions(192, 64, 256, 2, consumers=3))
+
+
 def test_early_loads_take_no_scale_before_the_wait(emulator, monkeypatch):
     def with_b_alone_constant(run_call, source, values, inputs, output, **_):
         return run_call(source, values, inputs, output, constants=inputs[1:2])

@@ -19,6 +19,8 @@ from tuner.rules.wgmma.scale_table import SCALE_BYTES, VECTOR_SCALES, Strip
 from tuner.rules.wgmma.work import Work
 from tuner.workload.scaling import A_SCALES, B_SCALES, BLOCK
 
+_VECTOR_BYTES = VECTOR_SCALES * SCALE_BYTES
+
 
 def produce(block: Block) -> None:
     """Emits the warp that copies scales. Those of rows, columns or K outside the product arrive as zeros."""
@@ -59,6 +61,8 @@ class Source:
         self._tokens = {
             at: block.tensors.token(place) for at, place in places.items() if block.layout.gemm.top_k
         }
+        is_tall = len(self._passes) > 1 and not self._tokens
+        self._has_vectors = self._lie_in_vectors() if is_tall else None
 
     def first_block(self, step: Value) -> Value:
         return register("first_block", (self._work.first_step + step) * self._stage_blocks)
@@ -77,14 +81,42 @@ class Source:
             self._copy_table(_table_address(pipeline, depth), first_block + depth)
 
     def _copy_table(self, table: Value, k_block: Value) -> None:
-        for first in self._passes:
-            self._copy(table, self._table.a, first, *self._of_a(first, k_block))
+        if self._has_vectors is None:
+            self._copy_of_a(table, k_block)
+        else:
+            with T.If(self._has_vectors):
+                with T.Then():
+                    self._copy_vectors_of_a(table, k_block)
+                with T.Else():
+                    self._copy_of_a(table, k_block)
         for half, strip in enumerate(self._table.b):
             # Unrolled, a long strip's addresses would not fit in a producer's registers.
             with loop("scales", ceil_div(strip.entries, self._threads)) as turn:
                 first = turn * self._threads
                 column = (first + self._thread) * strip.span
                 self._copy(table, strip, first, *self._of_b(half, column, k_block))
+
+    def _lie_in_vectors(self) -> Value:
+        """Whether the tile's rows all exist, and their scales lie side by side and aligned."""
+        block, top = self._block, self._work.top
+        strides = block.tensors.placed(A_SCALES)
+        is_whole = self._work.corner.end(block.height) - top >= self._table.a.entries
+        is_aligned = (self._address(A_SCALES, top, 0) | strides.column) & (_VECTOR_BYTES - 1) == 0
+        are_vectors = T.And(is_whole, T.And(strides.row == SCALE_BYTES, is_aligned))
+        return register("has_vectors", T.Select(are_vectors, 1, 0)) > 0
+
+    def _copy_of_a(self, table: Value, k_block: Value) -> None:
+        for first in self._passes:
+            self._copy(table, self._table.a, first, *self._of_a(first, k_block))
+
+    def _copy_vectors_of_a(self, table: Value, k_block: Value) -> None:
+        """These take a quarter of the instructions, and pass by the L1, which wgmma keeps busy."""
+        strip, own = self._table.a, self._thread * _VECTOR_BYTES
+        source = self._address(A_SCALES, self._work.top, k_block) + own.astype("int64")
+        for first in range(0, strip.entries * SCALE_BYTES, self._threads * _VECTOR_BYTES):
+            with when(first + own < strip.entries * SCALE_BYTES):
+                target = table + u32(strip.offset + first + own)
+                copies.copy_async(target, source + first, _VECTOR_BYTES, k_block < self._k_blocks)
 
     def _copy(self, table: Value, strip: Strip, first: Value, source: Value, inside: Value) -> None:
         entry = first + self._thread
