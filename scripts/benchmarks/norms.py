@@ -1,6 +1,6 @@
 """Times decoder layers with each RMSNorm as a product's prologue, and split between two products.
 
-    scripts/bench norms qwen3-1.7b --m 1,16,128
+    scripts/bench norms qwen3-1.7b --m 1,16,64
 
 It tunes the four products of a layer in both forms, with `constant_b` and every sum stored, as under vLLM.
 The layers are those of `scripts/bench models`. Both forms must be as right as PyTorch, and then take turns
@@ -100,7 +100,7 @@ def rows(name, sizes_of_m, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("model", choices=DECODERS)
-    parser.add_argument("--m", default="1,16,128", type=lambda text: [int(each) for each in text.split(",")])
+    parser.add_argument("--m", default="1,16,64", type=lambda text: [int(each) for each in text.split(",")])
     parser.add_argument("--db", default="logs/norms.db", help="default: %(default)s")
     parser.add_argument("--trials", type=int, default=24)
     options = parser.parse_args()

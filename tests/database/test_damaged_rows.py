@@ -57,7 +57,7 @@ FIGURES = [
 
 def early(row):
     """The row without the decisions that format 5 lacks."""
-    newer = "low_latency", "prefetch_b", "mirror", "fold_norm", "clip_rows"
+    newer = "low_latency", "prefetch_b", "mirror", "fold_norm", "clip_rows", "early_reads"
     decisions = tuple(each for each in row.schedule.decisions if each[0] not in newer)
     return replace(row, schedule=Schedule.of(row.schedule.rule, dict(decisions)))
 

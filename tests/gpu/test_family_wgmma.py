@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.gpu.test_kernels import failures
-from tests.support.kinds import CHAINS, KINDS, wgmma_schedules, workload
+from tests.support.kinds import CHAINS, KINDS, NARROW_SPLITS, wgmma_schedules, workload
 from tests.support.schedules import wgmma, wgmma_for_block_scales
 from tests.support.symmetric import SYMMETRIC, mirrored_schedules
 from tuner.workload import Gemm
@@ -30,6 +30,12 @@ def test_block_scales_under_large_tiles_and_ragged_sizes(jobs, hopper):
     gemms = [Gemm(*size, "e4m3", **columns) for size in sizes]
     gemms.append(Gemm(*sizes[1], "bfloat16", b_dtype="e4m3", quantise_a=True, **columns))
     assert failures(jobs, dict.fromkeys(gemms, wgmma_for_block_scales())) == []
+
+
+@pytest.mark.parametrize("m", [1, 16, 500])
+def test_splits_that_one_block_adds_up(jobs, hopper, m):
+    cases = {replace(gemm, m=min(m, 64) if gemm.splits_norm else m): [each] for gemm, each in NARROW_SPLITS}
+    assert failures(jobs, cases) == []
 
 
 def test_float4_whose_k_ends_within_a_step(jobs, hopper, gpu):

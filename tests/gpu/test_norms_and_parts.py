@@ -33,7 +33,7 @@ def test_a_folded_norm(jobs, gpu, m):
     assert failures(jobs, {replace(gemm, m=m): [schedule] for gemm, schedule in FOLDED_NORMS}) == []
 
 
-@pytest.mark.parametrize("m", [1, 23, 128])
+@pytest.mark.parametrize("m", [1, 23, 64])
 def test_a_split_norm(jobs, gpu, m):
     if not gpu.has("wgmma"):
         pytest.skip("needs Hopper")

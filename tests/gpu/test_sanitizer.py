@@ -8,7 +8,15 @@ import sys
 
 import pytest
 
-from tests.support.kinds import CHAINS, FOLDED_NORMS, KINDS, SPLIT_NORMS, wgmma_schedules, workload
+from tests.support.kinds import (
+    CHAINS,
+    FOLDED_NORMS,
+    KINDS,
+    NARROW_SPLITS,
+    SPLIT_NORMS,
+    wgmma_schedules,
+    workload,
+)
 from tests.support.layers import GROUPS, LAYERS, expert_schedules
 from tests.support.schedules import mma, wgmma_early_loads, wgmma_for_any_n, wgmma_for_any_rows, wgmma_variety
 from tests.support.symmetric import SYMMETRIC, mirrored_schedules
@@ -40,7 +48,7 @@ def cases(jobs, gpu, tmp_path_factory):
         for index, gemm in enumerate([*(workload(kind, 77, 144, 528) for kind in KINDS), CHAINS[2]]):
             legal = wgmma_schedules(gemm, gpu)
             schedules[gemm] = [legal[index % len(legal)]]
-        wanted += FOLDED_NORMS + SPLIT_NORMS
+        wanted += FOLDED_NORMS + SPLIT_NORMS + NARROW_SPLITS
         short = Gemm(5, 64, 1024, a_prologue="residual+row_scale", epilogue="residual")
         schedules[short] = wgmma_schedules(short, gpu)
         wanted += [(gemm, schedule) for gemm, each in schedules.items() for schedule in each]

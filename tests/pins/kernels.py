@@ -11,6 +11,7 @@ from tests.support.kinds import (
     CHAINS,
     FOLDED_NORMS,
     KINDS,
+    NARROW_SPLITS,
     NORMS_AND_PARTS,
     QUANTISERS,
     SPLIT,
@@ -138,6 +139,7 @@ def _wgmma_cases():
         yield KernelCase(f"norm-or-parts-{number}", gemm, wgmma(16, 64, 64, 3, swap=1))
     yield from (KernelCase(f"folded-norm-{number}", *case) for number, case in enumerate(FOLDED_NORMS))
     yield from (KernelCase(f"split-norm-{number}", *case) for number, case in enumerate(SPLIT_NORMS))
+    yield from (KernelCase(f"narrow-split-{number}", *case) for number, case in enumerate(NARROW_SPLITS))
     for number, gemm in enumerate(QUANTISERS[:2]):
         yield KernelCase(f"quantiser-{number}", gemm, wgmma(16, 64, 128, 3, swap=1))
     for turn, (label, gemm) in enumerate(SYMMETRIC.items()):

@@ -93,7 +93,7 @@ SPLIT_NORMS = [
         wgmma(32, 128, 128, 3, swap=1, cluster_k=2, **_EARLY),
     ),
     (
-        Gemm(100, 448, 200, "bfloat16", epilogue="residual+residual+start_norm"),
+        Gemm(60, 448, 200, "bfloat16", epilogue="residual+residual+start_norm"),
         wgmma(128, 48, 64, 3, consumers=2, cluster_n=2),
     ),
     (
@@ -107,13 +107,33 @@ SPLIT_NORMS = [
         wgmma(32, 64, 128, 3, swap=1, cluster_k=2, **_EARLY),
     ),
     (
-        Gemm(120, 520, 4160, "bfloat16", epilogue="finish_norm", out_dtype="float32", **NK),
-        wgmma(48, 128, 64, 3, swap=1, consumers=2),
+        Gemm(60, 520, 4160, "bfloat16", epilogue="finish_norm", out_dtype="float32", **NK),
+        wgmma(24, 128, 64, 3, swap=1, consumers=2),
     ),
     (
-        Gemm(128, 144, 192, "bfloat16", epilogue="finish_norm+swiglu+residual"),
+        Gemm(64, 144, 192, "bfloat16", epilogue="finish_norm+swiglu+residual"),
         wgmma(128, 32, 64, 3),
     ),
+]
+# The first block of the cluster adds up every column.
+NARROW_SPLITS = [
+    (
+        Gemm(5, 208, 1536, "bfloat16", epilogue="bias+swiglu", constant_b=True, **_INT4),
+        wgmma(8, 64, 256, 2, swap=1, cluster_k=3, early_reads=1, early_steps=2, **_EARLY),
+    ),
+    (
+        Gemm(13, 192, 1024, "bfloat16", epilogue="residual+start_norm", **NK),
+        wgmma(16, 128, 64, 3, swap=1, consumers=2, cluster_k=4, store=Store.PAIRS, **_EARLY),
+    ),
+    (
+        Gemm(7, 136, 4096, E4M3, out_dtype="bfloat16", **BLOCKS),
+        wgmma(8, 64, 128, 2, swap=1, cluster_k=8, split_k=2, **_EARLY),
+    ),
+    (
+        Gemm(20, 104, 640, "float16", b_dtype="mxfp4"),
+        wgmma(24, 64, 128, 2, swap=1, cluster_k=2, early_reads=1, **_EARLY),
+    ),
+    (Gemm(30, 104, 640, epilogue="residual", **NK), wgmma(32, 24, 64, 3, cluster_k=2, **_EARLY)),
 ]
 QUANTISERS = [
     Gemm(16, 2112, 1536, "bfloat16", a_prologue=NORM, constant_b=True, **QUANTISED | BLOCKS),

@@ -49,6 +49,13 @@ def u32(value: Value) -> Value:
     return T.uint32(value) if isinstance(value, int) else value.astype("uint32")
 
 
+def kept(value: Value) -> Value:
+    """Returns an unsigned word that stays in a register, and is not worked out again in a loop."""
+    (target,) = registers("kept", 1, "uint32")
+    asm("mov.b32 %0, %1;", "=r r", target, u32(value))
+    return target
+
+
 def quotient(dividend: Value, reciprocal: Value, bits: int) -> Value:
     """Divides by multiplying with a reciprocal that has so many bits of fraction."""
     product = dividend.astype("uint64") * reciprocal.astype("uint64")

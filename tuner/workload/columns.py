@@ -16,7 +16,7 @@ from tuner.workload.packing import FLOAT4, FLOAT4_GROUP, QUANTISED_DTYPES, SCALE
 
 MAX_SIZE = 2**31 - 1
 MAX_COUNT = 2**63 - 1
-MAX_SPLIT_NORM_M = 128  # with more rows, a kernel of its own is the cheaper way to normalise
+MAX_SPLIT_NORM_M = 64  # with more rows, a kernel of its own is the cheaper way to normalise
 COMPUTE_DTYPES = ("float32", "float16", "tf32", "int32", "float64")
 TYPE_COLUMNS = ("dtype", "b_dtype", "out_dtype", "compute_dtype")
 FORMULA_COLUMNS = ("a_prologue", "b_prologue", "epilogue")

@@ -65,7 +65,7 @@ def test_one_graph_splits_where_both_halves_are_tuned(tmp_path, launches):
 
 def test_a_record_lists_the_halves_beside_the_whole_products_for_a_few_rows_of_bfloat16():
     plain = nn.Sequential(Decoder(), Decoder())
-    for dtype, m, halves in (("bfloat16", 128, HALVES), ("bfloat16", 129, []), ("float16", 4, [])):
+    for dtype, m, halves in (("bfloat16", 64, HALVES), ("bfloat16", 65, []), ("float16", 4, [])):
         x = torch.randn(1, m, 128).to(getattr(torch, dtype))
         with quietly():
             found = tuner.torch.record(plain.to(x.dtype), x, mode="compiled")

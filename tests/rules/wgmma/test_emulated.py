@@ -10,6 +10,7 @@ from tests.support.kinds import (
     CHAINS,
     FOLDED_NORMS,
     KINDS,
+    NARROW_SPLITS,
     NORMS_AND_PARTS,
     SPLIT_NORMS,
     wgmma_schedules,
@@ -63,6 +64,7 @@ CASES = [
     *in_turn([*NORMS_AND_PARTS[1:3], NORMS_AND_PARTS[-1]], first=6),
     *FOLDED_NORMS,
     *SPLIT_NORMS,
+    *NARROW_SPLITS,
     (SYMMETRIC["gram-tf32"], mirrored_schedules(SYMMETRIC["gram-tf32"])[0]),
 ]
 

@@ -115,7 +115,7 @@ def test_layers_get_the_graph_sizes_and_prefill_and_the_head_each_count_of_seque
     status, out, _ = command("shapes config.json --for vllm")
     rows = list(csv.DictReader(io.StringIO(out)))
     layer, head = ([int(row["m"]) for row in rows if row["n"] == n] for n in ("768", "8000"))
-    few = [1, 2, 4, *range(8, 129, 8)]  # at which it can finish a split norm
+    few = [1, 2, 4, *range(8, 65, 8)]  # at which it can finish a split norm
     assert layer == [1, 2, 4, *range(8, 256, 8), *range(256, 512, 16), *range(512, 8193), *few]
     assert (status, head) == (0, list(range(1, 1025)))
 

@@ -1,5 +1,7 @@
 """What the parts of the product's kernel share: its parameters, its threads and the pipeline stages."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 from tvm.tirx.script import builder as T
 
 from tuner.intrinsics import hopper, tma
@@ -31,6 +33,11 @@ class Block:
             [layout.shared_bytes], "uint8", scope="shared.dyn", align=tma.SHARED_ALIGNMENT_BYTES
         )
         self.shared = register("shared", T.cuda.cvta_generic_to_shared(pool.ptr_to([0])), "uint32")
+
+    def as_a_receiver(self) -> AbstractContextManager[None]:
+        """Encloses what only a block with sums to store does."""
+        d = self.layout.decisions
+        return when(self.rank < d.receivers) if d.receivers < d.cluster_k else nullcontext()
 
     @property
     def sums_barrier(self) -> Value:

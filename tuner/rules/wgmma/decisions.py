@@ -5,7 +5,7 @@ from enum import IntEnum
 from typing import Any
 
 from tuner.hardware import Gpu
-from tuner.intrinsics import tma
+from tuner.intrinsics import tma, wgmma
 from tuner.plan import ceil_div
 from tuner.rules.decisions import SWITCH, RuleDecisions, knob
 from tuner.rules.wgmma import space
@@ -94,10 +94,17 @@ class Decisions(RuleDecisions):
     fold_norm: int = knob(0, SWITCH, space.norm_folds)
     # Rows past a matrix are left out. A record also serves other M than it was timed at, so searches set it.
     clip_rows: int = knob(0, SWITCH, (1,))
+    # All of a stage's quantised weights and scales are read before its first product.
+    early_reads: int = knob(0, SWITCH, lambda gemm, _: range(1 + gemm.is_quantised))
 
     @property
     def slices(self) -> int:
         return self.cluster_k * self.split_k
+
+    @property
+    def receivers(self) -> int:
+        """The blocks that add up a cluster's split: each has whole steps of columns, or the first has all."""
+        return 1 if self.columns % (wgmma.COLUMN_STEP * self.cluster_k) else self.cluster_k
 
     @property
     def persistent(self) -> bool:

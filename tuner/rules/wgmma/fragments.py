@@ -11,7 +11,7 @@ from collections.abc import Callable
 from tvm.tirx.script import builder as T
 
 from tuner.intrinsics import copies, dequantise, hopper, tma, wgmma
-from tuner.intrinsics.emit import Value, asm, register, registers, u32
+from tuner.intrinsics.emit import Value, asm, kept, register, registers, u32
 from tuner.rules.wgmma.block import Block
 from tuner.rules.wgmma.rounding import of_its_kind, packed, widened
 from tuner.rules.wgmma.tensors import reads_of, tensor_of
@@ -106,6 +106,19 @@ class _Prologue(Fragments):
 
 
 class _Weights(Fragments):
+    def __init__(self, block: Block, work: Work, first_row: Value) -> None:
+        super().__init__(block, work, first_row)
+        d, lane, width = self.layout.decisions, block.lane, self.tile.width
+        self._pairs_of_chunks: list[Value] = []  # the lane's place in each, in the first slab
+        self._scale_row: Value = None
+        if d.early_reads:
+            for byte in range(0, width, 2 * packing.CHUNK_BYTES):
+                place = tma.swizzled(
+                    self.warp_row + lane % 16, byte + lane // 16 * packing.CHUNK_BYTES, width
+                )
+                self._pairs_of_chunks.append(kept(place))
+            self._scale_row = kept(self.warp_row + lane // 4).astype("int32")
+
     def load(self, stage: Value, step: Value, half: int, row: int, ks: range) -> Callable[[], list[Fragment]]:
         gemm, lane = self.layout.gemm, self.block.lane
         bits = DTYPE_BITS[gemm.b_dtype]
@@ -116,6 +129,10 @@ class _Weights(Fragments):
                 ks[0] * bits // 8 + (first // 2 + (lane // 16 if len(words) > 2 else 0)) * packing.CHUNK_BYTES
             )
             address = self.address(stage, half, self.warp_row + row + lane % 16, byte)
+            if self._pairs_of_chunks and len(words) > 2:
+                pair = (ks[0] * bits // 8 // packing.CHUNK_BYTES + first // 2) // 2
+                slab, pair = divmod(pair, len(self._pairs_of_chunks))
+                address = self.address(stage, half, row, slab * self.tile.width) + self._pairs_of_chunks[pair]
             copies.load_matrices(words[first : first + 4], address, transposed=False)
         groups = [k // gemm.group_size if gemm.group_size else 0 for k in ks]
         scales = {
@@ -138,6 +155,8 @@ class _Weights(Fragments):
         """The scale, and the zero point if there is one, each in both halves of a word."""
         layout, planes = self.layout, len(self.layout.gemm.scale_names)
         entry = group * layout.decisions.tile_n + self.warp_row + row + self.block.lane // 4
+        if self._scale_row is not None:
+            entry = group * layout.decisions.tile_n + row + self._scale_row
         if layout.gemm.interleaved_gate:  # each half's box has the gate's and the up's of half the rows
             column, tile_n = 2 * (self.warp_row + row + self.block.lane // 4) + half, layout.decisions.tile_n
             half, entry = column // tile_n, group * tile_n + column % tile_n

@@ -114,7 +114,7 @@ def _consume(block: Block) -> None:
     mirror = Mirror(block, layout.mirrored) if layout.mirrored else None
     accumulators = accumulators_of(layout)
     turns = _PingPong(block, pipeline, consumer) if d.ping_pong else _Cooperative(consumer)
-    first_column = block.rank * layout.store_columns if d.cluster_k > 1 else 0
+    first_column = block.rank * layout.store_columns if d.receivers > 1 else 0
     own = Part(turns.share * layout.consumer_rows, first_column, d.swap)
     means = MeanSquares(block, own) if layout.gemm.finishes_norm else None
     holder = Normaliser(block) if d.fold_norm else means
@@ -167,7 +167,7 @@ def _finish(
         if mirror:
             mirror.store(totals)
 
-    with when(block.warp < layout.storing_warps):
+    with block.as_a_receiver(), when(block.warp < layout.storing_warps):
         if fusion is None:
             for half, partials in enumerate(halves):
                 down = (block.slice * layout.halves + half) * block.values.slice_rows

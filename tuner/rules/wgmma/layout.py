@@ -234,6 +234,7 @@ class Layout:
         if demands.in_registers:
             blocks = self.row_blocks * (self.halves if d.swap else 1)
             multiplying += blocks * self.fragment_k // 2 + FRAGMENT_SPARE_REGISTERS
+            multiplying += d.early_reads * blocks * self.b.row_bytes * wgmma.WARP_ROWS // (4 * WARP_THREADS)
         down, across = demands.vectors[:: -1 if d.swap else 1]
         vectors = 2 * self.row_blocks * down + ceil_div(d.columns, WARP_THREADS) * across
         storing = STORE_REGISTERS.get((d.store, d.swap), 0) + demands.epilogue_registers
@@ -272,7 +273,7 @@ class Layout:
             self.out_alignment = tma.ALIGNMENT_BYTES
         else:
             self.out_alignment = (1 + self.stores_pairs) * out_bytes
-        self.store_columns = d.columns // d.cluster_k
+        self.store_columns = d.columns // d.receivers
         self.storing_warps = d.rows // wgmma.WARP_ROWS if d.rows < wgmma.ROWS else self.consumer_warps
         team_columns = min(tma.MAX_SWIZZLE_BYTES // size, wgmma.ROWS)
         self.team_warps = team_columns // wgmma.WARP_ROWS if d.swap else 1

@@ -84,8 +84,6 @@ def _malformations(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield "each consumer needs a multiple of 64 rows, and ping-pong needs two consumers"
     if d.columns not in instruction_of(gemm).columns:
         yield f"{columns_name} must be a width that wgmma has for {dtype}"
-    elif d.columns % (wgmma.COLUMN_STEP * max(d.cluster_k, 1)):
-        yield f"{columns_name} must be a multiple of {wgmma.COLUMN_STEP} for each block that splits K"
     if d.tile_k <= 0 or d.tile_k * byte_width(dtype) % tma.MAX_SWIZZLE_BYTES:
         yield f"tile_k must span a multiple of {tma.MAX_SWIZZLE_BYTES} bytes"
     if (d.cluster_m, d.cluster_n) not in MULTICASTS:
@@ -126,6 +124,8 @@ def _misfits(d: Decisions, gemm: Gemm) -> Iterator[str]:
         yield from _of_a_folded_norm(d, gemm)
     if gemm.splits_norm:
         yield from _of_a_split_norm(d, gemm)
+    if d.early_reads and not gemm.is_quantised:
+        yield "early_reads needs quantised weights"
     if not keeps_to_a_part(gemm, d.tile_n):
         yield "tile_n must divide each part of B but the last"
     if group and d.tile_k % group and group % d.tile_k:
@@ -203,7 +203,9 @@ def _beyond_the_gpu(layout: Layout, gpu: Gpu) -> Iterator[str]:
         layout.threads, layout.shared_bytes, layout.entry_registers
     ):
         yield f"a multiprocessor does not hold {d.residents} such blocks"
-    if not layout.inbox_bytes and 2 * layout.sent_bytes > layout.staging_offset:
+    if not layout.inbox_bytes and d.receivers < d.cluster_k:
+        yield "the columns must be whole steps for each block that splits K, or few and with low_latency"
+    elif not layout.inbox_bytes and 2 * layout.sent_bytes > layout.staging_offset:
         yield "the stages are too small to take the cluster's partial sums"
 
 

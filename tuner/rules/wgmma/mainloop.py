@@ -202,6 +202,8 @@ class _FromRegisters(_FromShared):
         loads = (
             [self._fragments.load(self.pipeline.address, step, *each, ks) for each in blocks] for ks in parts
         )
+        if layout.decisions.early_reads:  # ptxas would put each read just before its first use
+            loads = (each for each in list(loads))
         following = next(loads)
         for ks in parts:
             loaded, following = following, next(loads, [])

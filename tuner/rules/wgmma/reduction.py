@@ -1,5 +1,6 @@
 """Split-K in a cluster. Each block sums a share of the tile's columns, always in the same order.
 
+Where the columns are too few to share, the first block sums them all.
 A block's inbox has a slot for every other block. A thread's values go to the same thread of the receiver.
 """
 
@@ -57,7 +58,8 @@ class _Exchange:
         self._slot_bytes = self._layout.sent_bytes // (self._blocks - 1)
         self._first = register("outbox", block.shared + u32(block.warp * self._warp_bytes), "uint32")
         self._lane_offset = u32(block.lane * _LANE_BYTES)
-        with when(block.thread < 1):  # bytes may come first, since the phase also needs this arrival
+        # Bytes may come first, since the phase also needs this arrival.
+        with block.as_a_receiver(), when(block.thread < 1):
             hopper.mbarrier_expect(block.sums_barrier, self._layout.sent_bytes)
         T.evaluate(T.cuda.warp_sync())
 
@@ -72,7 +74,8 @@ class _Exchange:
         hopper.cluster_wait()
         with when(block.warp < self._layout.storing_warps):
             self._distribute(inbox, send)
-        hopper.mbarrier_wait(block.sums_barrier, 0)
+        with block.as_a_receiver():
+            hopper.mbarrier_wait(block.sums_barrier, 0)
         return inbox
 
     def by_bulk_copies(self) -> Value:
@@ -98,7 +101,7 @@ class _Exchange:
         return inbox
 
     def add(self, inbox: Value) -> None:
-        with when(self._block.warp < self._layout.storing_warps):
+        with self._block.as_a_receiver(), when(self._block.warp < self._layout.storing_warps):
             for sender in range(self._blocks - 1):
                 for index, (rows, first) in enumerate(self._groups):
                     part = registers("part", _GROUP, self._layout.instruction.accumulator)
@@ -110,7 +113,7 @@ class _Exchange:
     def _distribute(self, slots: Value, write: Callable[[int, Value, list[Value]], None]) -> None:
         """Writes each other block's share to its slot, and moves this block's own to the front."""
         rank, blocks, share = self._block.rank, self._blocks, self.share
-        for receiver in range(blocks):
+        for receiver in range(self._layout.decisions.receivers):
             slot = u32(T.truncmod(receiver + blocks - 1 - rank, blocks) * self._slot_bytes)
             with T.If(rank == receiver):
                 with T.Then():

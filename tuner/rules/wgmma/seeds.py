@@ -37,6 +37,7 @@ WIDEST_COLUMNS = (200, 208)  # beside 256 rows, for which only plain products ha
 WAVE_ROWS = 2048  # a wave of tiles is then close to square, which keeps its inputs smallest
 LEAST_STAGES, FEW_STAGES, MOST_STAGES = 4, 6, 16
 IDLE_SHARE_TO_STREAM = 0.1
+MOST_EARLY_READ_COLUMNS = 32  # a wider tile's products hide its reads
 FEW_ROWS, STAGGER_OF_FEW_ROWS, STAGGER_OF_MORE = 32, 4, 2
 
 
@@ -180,13 +181,16 @@ class _Seeds:
                 // self._blocks(tile),
                 ceil_div(self._gemm.k, tile.tile_k) // LEAST_SLICE_STEPS,
             )
-            # Groups have no other split of K, so their swapped tiles grow to suit it.
+            # A swapped tile's few columns go to one block. Groups have no other split, so theirs also grow.
             excess = -tile.columns % (wgmma.COLUMN_STEP * cluster_k)
-            if cluster_k <= most_slices and (not excess or (self._gemm.experts and tile.swap)):
-                most = max(split for split in self._choices["split_k"] if split * cluster_k <= most_slices)
-                for split in sorted({1, most}):
-                    if split * cluster_k > 1:
-                        yield tile.but(tile_m=tile.tile_m + excess, cluster_k=cluster_k, split_k=split)
+            if cluster_k > most_slices or (excess and not tile.swap):
+                continue
+            is_whole = not excess or (tile.columns <= FEW_ROWS and self._choices["low_latency"][-1])
+            growths = {*[0] * is_whole, *[excess] * bool(self._gemm.experts)}
+            most = max(split for split in self._choices["split_k"] if split * cluster_k <= most_slices)
+            for split, growth in itertools.product(sorted({1, most}), sorted(growths)):
+                if split * cluster_k > 1:
+                    yield tile.but(tile_m=tile.tile_m + growth, cluster_k=cluster_k, split_k=split)
 
     def _completed(self, d: Decisions) -> Decisions:
         gemm, choices = self._gemm, self._choices
@@ -207,6 +211,7 @@ class _Seeds:
             ),
             dependent_launch=1,
             clip_rows=1,
+            early_reads=int(gemm.is_quantised and d.columns <= MOST_EARLY_READ_COLUMNS),
             promotion=256 if self._streams_from_memory else 128,
             early_steps=min(steps for steps in choices["early_steps"] if steps >= stages) if is_early else 0,
             stagger=self._stagger(d),
