@@ -18,9 +18,11 @@ from tests.integrations.vllm import stand_in as vllm
 from tests.integrations.vllm.stand_in import HIDDEN, INNER, PASS_KEY, VOCABULARY, Decoder, Worker
 from tuner import Gemm, TunerError
 from tuner.database import Status
+from tuner.integrations.torch import schemas
 from tuner.integrations.vllm import register
 from tuner.runtime.catalogue import Catalogue
 from tuner.shapes import read_shapes
+from tuner.workload.split_norm import halves_of
 
 ROOT = Path(__file__).parents[3]
 NORM = "rms_norm+col_scale(bfloat16)"
@@ -64,6 +66,15 @@ def test_a_layer_is_four_products_in_one_graph_for_every_m(start, launches, capl
     assert len(worker.graphs) == 1
     worker.shutdown()
     assert listed(tmp_path / "next.csv") == {replace(each, m=11) for each in FUSED}
+
+
+def test_a_single_row_splits_its_norm_in_the_graph_of_every_m(start, launches):
+    """vLLM drops the guard that keeps a symbolic M above 1."""
+    plain, halves = Decoder().bfloat16(), halves_of(OUT, GATE_UP)
+    worker = start([*FUSED, *PLAIN, HEAD, *halves], copy.deepcopy(plain))
+    (pair,) = worker.graphs[0].find_nodes(op="call_function", target=schemas.pair)
+    assert pair.args[-1] == [1, 9]
+    assert launches[:5] == [QKV, *halves, DOWN, HEAD]
 
 
 def test_nothing_is_fused_across_an_all_reduce(start):

@@ -87,9 +87,12 @@ class Chooser:
 
 
 def where_to_split(halves: tuple[Gemm, Gemm], call: Node) -> Sizes:
-    """The M of a call of `tuner::matmul` at which both halves of a split norm are served."""
+    """The M of a call of `tuner::matmul` at which both halves of a split norm are served.
+
+    A symbol's bounds are no limit: they start at 2, and vLLM also gives that graph a single row.
+    """
     (m, _), device, router = value(call).shape, value(call).device, router_of(call.args[5])
-    possible = range(m, m + 1) if isinstance(m, int) else _bounds(m)
+    possible = range(m, m + 1) if isinstance(m, int) else _EVERY_M
     return _where(all, [[possible], *(router.served(each, device) for each in halves)]) if router else []
 
 
