@@ -1,6 +1,7 @@
 """`tuner report --for vllm` counts the calls that a pass through the model makes."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from pytest import approx
@@ -8,6 +9,7 @@ from pytest import approx
 from tests.api.stored import FAST, record, store
 from tests.api.test_report_over_m import measurer, report  # noqa: F401
 from tests.shapes.formats.test_huggingface import config
+from tests.support.schedules import wgmma
 from tuner.floor import floor_us
 from tuner.hardware import H100
 from tuner.shapes import Options, read_shapes
@@ -72,12 +74,23 @@ def test_a_pass_in_prefill_samples_one_token(db, model, tuner, tmp_path):
     assert tuner("report", "--from-json", str(saved), "--json")[1] == lines
 
 
+def test_halves_are_listed_only_if_they_are_tuned(db, model, tuner):
+    path, gemms = model()
+    store(db, *(record(at(16, each), FAST) for each in gemms))
+    listed = path, "--for", "vllm", "--m", "16"
+    assert "has no record" not in tuner("db", "verify", *listed)[2]
+    status, lines, _ = tuner("report", *listed, "--stored", "--csv")
+    assert (status, len(lines)) == (0, 1 + len(gemms))
+    store(db, record(replace(gemms[1], m=16, epilogue="residual+start_norm"), wgmma(16, 32, 64, 3)))
+    assert len(tuner("report", *listed, "--stored", "--csv")[1]) == 2 + len(gemms)
+
+
 def test_a_quantised_layer_counts_once_as_its_fused_workload(db, model, report):  # noqa: F811
     path, (*layers, head) = model(quantization_config=AWQ)
     store(db, record(at(16, head), FAST, first_m=1))
     _, rows, summary = report(path, "--for", "vllm", "--m", "16")
     fused = [each for each in layers if each.a_prologue or each.epilogue]
-    assert (len(rows), len(fused)) == (13, 4)
+    assert (len(rows), len(fused)) == (9, 4)
     assert today_us(summary) == approx({"decode": LAYERS * untimed_us(16, fused) + 100})
 
 

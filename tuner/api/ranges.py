@@ -9,12 +9,14 @@ from tuner.api.result import Result, ResultStatus
 from tuner.api.run import GPU_FAILURES, Ended, Run, SearchThread, gpu_failure
 from tuner.api.threads import Backend, Batch, pool_size, running, spread
 from tuner.database import Database, Status, best_records
+from tuner.errors import InputError
 from tuner.rules.families import families_named
 from tuner.search.budget import Budget
 from tuner.search.spans import Planning
 from tuner.search.sweep import NoWinnerError, Sweep, anchors
 from tuner.search.trial_log import TrialLog
 from tuner.workload import Gemm
+from tuner.workload.columns import MAX_SPLIT_NORM_M
 
 SWEEP_SHARES = 3  # of the budget, for each anchor in a sweep's range
 
@@ -32,7 +34,10 @@ class _Order(NamedTuple):
 
 def _parts(gemms: Sequence[Gemm], ranges: Ranges) -> list[tuple[Gemm, range]]:
     own = {gemm.any_m: ranges[gemm] if isinstance(ranges, Mapping) else ranges for gemm in gemms}
-    return [(gemm, sizes) for gemm in own for sizes in gemm.possible_m(own[gemm])]
+    parts = [(gemm, sizes) for gemm in own for sizes in gemm.possible_m(own[gemm])]
+    if own and not parts:
+        raise InputError(f"a split norm takes an M up to {MAX_SPLIT_NORM_M}, and the list has nothing else")
+    return parts
 
 
 def _anchored(parts: Iterable[tuple[Gemm, range]]) -> list[Gemm]:

@@ -27,6 +27,7 @@ from tuner.search.planning import PlanningProcess
 from tuner.search.space import Space
 from tuner.search.trial_log import TrialLog
 from tuner.workload import Gemm
+from tuner.workload.split_norm import with_halves_if
 
 GPU_FAILURES = CudaError, WorkerDiedError, WorkerTimeoutError
 
@@ -142,9 +143,9 @@ class Run:
 
     def needed(self, gemms: Iterable[Gemm]) -> list[Gemm]:
         """A model's workloads, less the split norms that this GPU cannot run: the others do their work."""
-        gpu, families, listed = self.machine.gpu, self.settings.families, list(gemms)
+        gpu, families = self.machine.gpu, self.settings.families
         is_able = gpu.has("wgmma") and any(family.name == WGMMA.name for family in families)
-        return [each for each in listed if is_able or not each.splits_norm] or listed
+        return with_halves_if(lambda _: is_able, gemms)
 
     def refusal(self, gemm: Gemm) -> str:
         gpu = self.machine.gpu

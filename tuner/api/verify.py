@@ -18,6 +18,7 @@ from tuner.search.final_benchmark import final_seconds, raise_if_gpu_failed
 from tuner.search.space import Space
 from tuner.search.trial_log import TrialLog
 from tuner.workload import Gemm
+from tuner.workload.split_norm import with_halves_if
 
 
 class State(StrEnum):
@@ -65,7 +66,9 @@ def select(
         families = {checked_workload(record.gemm) for record in winners}
         safe = [record for record in safe if checked_workload(record.gemm) in families]
     found = set(subjects)
-    return [*winners, *safe], [gemm for gemm in gemms if gemm not in found]
+    return [*winners, *safe], [
+        gemm for gemm in with_halves_if(found.__contains__, gemms) if gemm not in found
+    ]
 
 
 class Verifier:

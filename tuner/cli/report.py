@@ -20,6 +20,7 @@ from tuner.requirements import install_command
 from tuner.shapes import Options
 from tuner.shapes.sources import ShapeList
 from tuner.workload import Gemm
+from tuner.workload.split_norm import with_halves_if
 
 if TYPE_CHECKING:
     from tuner.api.machine import Machine
@@ -146,9 +147,10 @@ def _compare(
     with Database(db) as database:
         records = database.records()
         gpu = reporting.gpu_to_recall(records, machine, target)
-        gemms = (
-            listed.gemms if listed else reporting.tuned_workloads(records, gpu, any_m=sampling is not None)
-        )
+        gemms = reporting.tuned_workloads(records, gpu, any_m=sampling is not None)
+        if listed:
+            tuned = {each.any_m for each in gemms}
+            gemms = with_halves_if(lambda half: half.any_m in tuned, listed.gemms)
         if not gemms:
             raise InputError(f"{db} has no record for {gpu.name}; run tune-gemm first")
         reporter = reporting.Reporter(

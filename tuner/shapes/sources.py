@@ -58,7 +58,7 @@ class ShapeList(NamedTuple):
             return {gemm: between(each) for gemm, each in ends.items()}
         own = {gemm: [range(1, min(most, given[-1][-1]) + 1)] for gemm, most in self.most_m.items()}
         own |= {gemm: gemm.possible_m(given) for gemm in self.gemms if gemm.splits_norm}
-        return {gemm: sizes for gemm in self.gemms if (sizes := own.get(gemm, given))}
+        return {gemm: own.get(gemm, given) for gemm in self.gemms}
 
 
 def read_shapes(

@@ -7,6 +7,7 @@ The second takes those as A and `a_rms`. Its first step finishes the norm, by sc
 A is rounded before it is normalised, so it must be bfloat16, which has float32's range.
 """
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tuner.workload import steps
@@ -24,3 +25,16 @@ def halves_of(first: Gemm, second: Gemm) -> tuple[Gemm, Gemm] | None:
     started = replace(first, epilogue=steps.joined(first.epilogue, _STARTS[second.a_prologue]))
     finished = replace(second, a_prologue="", epilogue=steps.joined(steps.FINISH_NORM, second.epilogue))
     return None if any(untunable(started)) or any(untunable(finished)) else (started, finished)
+
+
+def wholes_of(gemm: Gemm) -> list[Gemm]:
+    """The workloads that a half may run in place of. Any other stands for itself."""
+    if gemm.finishes_norm:
+        return [replace(gemm, a_prologue=norm, epilogue=gemm.epilogue.partition("+")[2]) for norm in _STARTS]
+    return [replace(gemm, epilogue=gemm.epilogue.rpartition("+")[0]) if gemm.starts_norm else gemm]
+
+
+def with_halves_if(is_wanted: Callable[[Gemm], bool], gemms: Iterable[Gemm]) -> list[Gemm]:
+    """A model's list does without any of its halves. One that has nothing else stays as it is."""
+    listed = list(gemms)
+    return [each for each in listed if not each.splits_norm or is_wanted(each)] or listed

@@ -63,6 +63,18 @@ def test_one_graph_splits_where_both_halves_are_tuned(tmp_path, launches):
     assert len(graphs) == 1 and len(pairs(graphs)) == 3
 
 
+@torch.no_grad()
+def test_a_graph_that_is_reused_still_tells_its_products(tmp_path):
+    model, x = nn.Sequential(linear(), Norm(), linear()).bfloat16(), torch.randn(8, 64).bfloat16()
+    db, graphs = store(tmp_path / "db", at(8, [PLAIN, NORMALISED, *halves_of(PLAIN, NORMALISED)])), Graphs()
+    compiled = torch.compile(model, backend=graphs)
+    for _ in range(2):
+        applied = tuner.torch.apply(model, db)
+        compiled(x)
+        assert "2 of 2 compiled products" in str(applied)
+    assert len(graphs) == len(pairs(graphs)) == 1
+
+
 def test_a_record_lists_the_halves_beside_the_whole_products_for_a_few_rows_of_bfloat16():
     plain = nn.Sequential(Decoder(), Decoder())
     for dtype, m, halves in (("bfloat16", 64, HALVES), ("bfloat16", 65, []), ("float16", 4, [])):

@@ -128,6 +128,11 @@ def test_split_norms_are_tuned_only_where_they_can_run(command, monkeypatch, opt
     assert len(tuned) == count
 
 
+def test_halves_alone_are_refused_above_their_last_m(command):
+    status, _, error = command("tune 256x256 --dtype bfloat16 --epilogue finish_norm --m 65..128 --trials 0")
+    assert status == 2 and "a split norm takes an M up to 64" in error
+
+
 def test_tuning_covers_each_workloads_own_m(command, monkeypatch, small_population):
     monkeypatch.setattr(tuning, "find_machine", lambda *_: MACHINE)
     monkeypatch.setattr(tuning, "LocalJobs", lambda *_, **__: nullcontext(FakeJobs()))

@@ -28,6 +28,7 @@ from tuner.integrations.torch.router import ROUTERS, UNTUNED, Calls, Router, nam
 from tuner.integrations.torch.workloads import shape_list
 from tuner.runtime.sources import read_served
 from tuner.workload import Gemm, check_switch
+from tuner.workload.split_norm import wholes_of
 
 
 class Applied:
@@ -93,7 +94,7 @@ class Applied:
         """
         products, forgone = compiled_products(self._db), forgone_workloads(self._db)
         fitting = self._fitting(products & self._compiled_before)
-        called = {gemm.any_m for gemm, _ in self.calls()}
+        called = {whole for gemm, _ in self.calls() for whole in wholes_of(gemm.any_m)}
         ours = [gemm for gemm, reason in fitting if reason is None]
         new_products, new_forgone = products - self._compiled_before, forgone - self._forgone_before
         if {gemm.m for gemm in ours} != {gemm.m for gemm in ours if gemm.any_m not in called}:
