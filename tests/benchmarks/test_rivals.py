@@ -80,3 +80,20 @@ def test_a_run_goes_on_past_a_failing_row_and_another_resumes_it(monkeypatch, tm
     (tmp_path / "stdout.gz").write_bytes(gzip.compress(out.encode())[:-8])  # as a killed run leaves it
     assert experts.main(["--resume", str(tmp_path)]) == 0 and len(asked) == 8 + 72 - 6
     assert "| All | even | 36 of 36 | 1.35×, none under 0.98 | 3.000 |" in capsys.readouterr().err
+
+
+def test_warming_runs_each_workloads_rivals_once_and_prints_no_time(monkeypatch, capsys):
+    warmed = []
+
+    def race(self, gemm, routing, absent, deadline, bursts_only=False):
+        warmed.extend([gemm] * ("tuner" in absent))
+        return Result({}, {"burst": {"tuner": [1 + bursts_only], "rival": [3]}}, {"floor_us": 1})
+
+    monkeypatch.setattr(command, "gpu_at", lambda _: H100)
+    monkeypatch.setattr(command, "tuning_fault", lambda *_: None)
+    monkeypatch.setattr(Racer, "race", race)
+    experts.main(["--quick", "--warm", "3"])
+    assert len(warmed) == len(set(warmed)) == 4
+    assert [json.loads(each)["us"]["burst"]["tuner"] for each in capsys.readouterr().out.splitlines()] == [
+        1
+    ] * 8

@@ -4,6 +4,7 @@ Each workload is tuned unless the database has it, and then timed. Its row is pr
 the table of targets goes to stderr. A row that fails, or a rival that does, is named and the rest goes on.
 
     --quick             a few rows of each target, and at most 3 minutes
+    --warm N            first compiles the rivals' kernels, in N processes side by side
     --resume FOLDER...  counts the rows of earlier runs, and runs the others; with --minutes 0, none
 
 The exit status is 1 if tuner has no right result for a row, and 3 if a target is missed or has rows left.
@@ -19,6 +20,7 @@ import statistics
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.benchmarks.lists import TUNER
@@ -81,6 +83,19 @@ def tuning_fault(gemm, db, deadline):
     return None if is_tuned(gemm, db) else f"tuning gave no record, and its status was {process.returncode}"
 
 
+def warm(gemms, processes, deadline):
+    """Fills the rivals' caches on disk. One row's compiling takes far longer than its race."""
+    left = iter(gemms)
+
+    def work(_):
+        with contextlib.closing(Racer("")) as racer:
+            for gemm in left:
+                racer.race(gemm, None, {OURS: "it needs no warming"}, bursts_only=True, deadline=deadline)
+
+    with ThreadPoolExecutor(processes) as pool:
+        list(pool.map(work, range(processes)))
+
+
 def raced(keys, db, deadline):
     """Yields each key with its row, until the time is up."""
     faults = {}
@@ -113,6 +128,7 @@ def deadline_of(options):
 def main(title, lists, is_quick, targets, words=None):
     parser = argument_parser(title, "logs/rivals.db", __doc__.partition("\n\n")[2])
     parser.add_argument("lists", nargs="*", help=f"default: {' '.join(lists)}")
+    parser.add_argument("--warm", type=int, default=0, metavar="N")
     options = parser.parse_args(words)
     deadline = deadline_of(options)
     try:
@@ -128,6 +144,8 @@ def main(title, lists, is_quick, targets, words=None):
     except (TunerError, OSError) as error:
         parser.error(str(error))
     with contextlib.suppress(KeyboardInterrupt):
+        if options.warm > 0:
+            warm(list(dict.fromkeys(gemm for gemm, _ in left)), options.warm, deadline)
         for key, row in raced(left, options.db, deadline):
             rows[key] = row
             print(json.dumps(row), flush=True)

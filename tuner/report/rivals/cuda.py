@@ -46,8 +46,8 @@ class Cuda:
         self.gpu = gpu_at(0)
         self._clear = torch.zeros(L2_MULTIPLE * self.gpu.l2_bytes // 4, device=self.device).sum
         self._first: Any = None  # graph of a row, which keeps alive the memory pool that its graphs share
-        source, target = torch.ones(2, _COPIED_BYTES, dtype=torch.uint8, device=self.device)
-        copy, _ = self.captured(lambda: target.copy_(source))
+        source, target = torch.ones(2, _COPIED_BYTES // 4, device=self.device)
+        copy, _ = self.captured(lambda: torch.neg(source, out=target))  # a graph's own copies can be slower
         self.copy_gb_per_s = 2e-3 * _COPIED_BYTES / min(self.turns_us([copy] * 8))
 
     def captured(self, function: Callable[[], Any]) -> tuple[Any, Any]:
