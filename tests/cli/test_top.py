@@ -34,10 +34,10 @@ def top(run, arguments):
 
 
 def test_the_best_trials_come_with_their_differences_and_the_record_besides(run):
-    jobs = FakeJobs(
-        on_measure=lambda _: 10 + len(jobs.measured) / 100,
-        on_final=lambda schedule: 8.0 if schedule == jobs.measured[4] else 9.0,
-    )
+    def later_us(schedule):
+        return 8.0 if schedule == jobs.measured[4] else 9.0
+
+    jobs = FakeJobs(on_measure=lambda _: 10 + len(jobs.measured) / 100, on_screen=later_us, on_final=later_us)
     tune("logs/records.db", [GEMM], jobs, trials=6, rules="wgmma")
     rows = top(run, "64x64x512 --top 2")["top"]
     assert [(row["rank"], row["trial_us"], row["final_us"], row["is_served"]) for row in rows] == [

@@ -21,6 +21,8 @@ GEMM = Gemm(64, 64, 512)
 ABSENT = Machine(H100, absence="no driver")
 SLOW = Constraint.of("stages=9")  # outside the searched choices of both families
 
+USUAL_US = {"mma": 5.0, "wgmma": 5.5}  # in a tie, either record could be served
+
 
 def served(db):
     with Database(db) as database:
@@ -28,7 +30,9 @@ def served(db):
 
 
 def finals_with_slow_at(slow_us):
-    return FakeJobs(on_final=lambda schedule: slow_us if SLOW.holds_for(schedule) else 5.0)
+    return FakeJobs(
+        on_final=lambda schedule: slow_us if SLOW.holds_for(schedule) else USUAL_US[schedule.rule]
+    )
 
 
 def crawl(schedule):

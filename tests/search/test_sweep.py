@@ -88,10 +88,10 @@ def test_at_the_power_limit_a_span_gives_up_a_small_lead_for_a_larger_tile(db, m
 @pytest.mark.parametrize("faster", [0, 1])
 def test_the_fewest_rows_have_spans_in_which_the_faster_form_of_a_norm_wins(db, faster):
     def time_us(schedule):
-        return 5.0 if schedule.as_dict()["fold_norm"] == faster else 6.0
+        return 5.0 if schedule.folds_norm == faster else 6.0
 
     gemm = replace(GEMM, k=2048, a_prologue="rms_norm+col_scale(float16)")
-    jobs = FakeJobs(on_measure=time_us, on_screen=time_us)
+    jobs = FakeJobs(on_measure=time_us, on_screen=time_us, on_final=time_us)
     results = sweep(db, jobs, range(1, 9), gemm=gemm, run=make_run(32, "wgmma"))
     found = [(each.gemm.m, each.schedule.as_dict()["fold_norm"]) for each in results]
     assert found == [(1, faster), (4, faster), (8, 0)]
