@@ -130,11 +130,12 @@ def apply(
     layers, name = layers_of(model, skip, batch_invariant), name_of(db)
     promises = promises_for(model, constant_b, batch_invariant)
     check_switch("allow_predicted", allow_predicted)
-    families = Families(read_served(name).records, promises, allow_predicted)
+    served = read_served(name)
+    families = Families(served.records, promises, allow_predicted)
     lacks = {each.name: families.lack(each.module) for each in layers if not each.obstacle}
     if batch_invariant:
         _check_all_are_served(layers, lacks)
-    router = ROUTERS.open(name, allow_predicted)
+    router = ROUTERS.open(name, allow_predicted, served)
     for each in layers:
         forward = None if each.obstacle else Forward(each.module, name, promises, not lacks[each.name])
         set_forward(each.module, forward)

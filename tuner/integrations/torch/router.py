@@ -24,7 +24,7 @@ from tuner.runtime.catalogue import Catalogue
 from tuner.runtime.devices import gpu_at
 from tuner.runtime.selection import Wanted
 from tuner.runtime.server import MAX_REMEMBERED
-from tuner.runtime.sources import read_served
+from tuner.runtime.sources import Served, read_served
 from tuner.workload import Gemm, untunable
 
 NO_RECORD = "no record"
@@ -67,15 +67,16 @@ class _Route(NamedTuple):
 class Router:
     """Routes the calls for one database."""
 
-    def __init__(self, path: str, allow_predicted: bool) -> None:
+    def __init__(self, path: str, allow_predicted: bool, served: Served | None = None) -> None:
         self._tallies: dict[Calls, Tally] = {}
         self._handles: dict[tuple[bytes, int], int] = {}  # by the index's digest and the device
         self._routes: dict[int, _Route] = {}
         self._counting = threading.Lock()
-        self.read(path, allow_predicted)
+        self.read(path, allow_predicted, served)
 
-    def read(self, path: str, allow_predicted: bool) -> None:
-        records, safe, slower = read_served(path)
+    def read(self, path: str, allow_predicted: bool, served: Served | None = None) -> None:
+        """`served` is the file's content, if the caller has just read it."""
+        records, safe, slower = served or read_served(path)
         self.counts()  # while the records that explain them are still known
         self.catalogue = Catalogue(records, path, allow_predicted, safe, slower)
         self.has_groups = any(each.gemm.experts and not each.gemm.is_expert_layer for each in records)
@@ -231,13 +232,20 @@ class Routers:
         self._opened: dict[str, Router] = {}
         self._in_use: Router | None = None
 
-    def open(self, db: str | os.PathLike[str], allow_predicted: bool, *, for_all: bool = False) -> Router:
+    def open(
+        self,
+        db: str | os.PathLike[str],
+        allow_predicted: bool,
+        served: Served | None = None,
+        *,
+        for_all: bool = False,
+    ) -> Router:
         """Reads a database, perhaps again, and makes it the one for calls that name none."""
         name = name_of(db)
         if name in self._opened:
-            self._opened[name].read(name, allow_predicted)
+            self._opened[name].read(name, allow_predicted, served)
         else:
-            self._opened[name] = Router(name, allow_predicted)
+            self._opened[name] = Router(name, allow_predicted, served)
         self._opened[""] = router = self._opened[name]
         if for_all:
             self._in_use = router
