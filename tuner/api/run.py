@@ -18,7 +18,6 @@ from tuner.measure.worker import WorkerDiedError, WorkerTimeoutError
 from tuner.report.while_tuning import LibraryTimer
 from tuner.rules.families import families_named, unsupported
 from tuner.rules.family import Family
-from tuner.rules.wgmma import WGMMA
 from tuner.search.budget import Budget
 from tuner.search.constrained import ConstrainedTrialLog, is_feasible, obstacle
 from tuner.search.constraint import FREE, Constraint
@@ -144,8 +143,7 @@ class Run:
     def needed(self, gemms: Iterable[Gemm]) -> list[Gemm]:
         """A model's workloads, less the split norms that this GPU cannot run: the others do their work."""
         gpu, families = self.machine.gpu, self.settings.families
-        is_able = gpu.has("wgmma") and any(family.name == WGMMA.name for family in families)
-        return with_halves_if(lambda _: is_able, gemms)
+        return with_halves_if(lambda half: not all(any(each.refusals(half, gpu)) for each in families), gemms)
 
     def refusal(self, gemm: Gemm) -> str:
         gpu = self.machine.gpu

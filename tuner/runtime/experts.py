@@ -20,6 +20,7 @@ from tuner.runtime.views import View, Views, sizes_text, tensor_view
 from tuner.workload import HALVES, C, routing
 from tuner.workload.formula import FLOAT, INTEGER
 from tuner.workload.operand import chained_name, part_name
+from tuner.workload.steps import joined
 
 
 def grouped_mm(views: Views, options: Options) -> Reading:
@@ -126,9 +127,7 @@ def _matches(request: Request, activation: str | None) -> list[Match]:
     if activation is not None and activation not in ACTIVATIONS:
         raise InputError(f"activation must be one of {', '.join(ACTIVATIONS)}, not {activation!r}")
     last = ACTIVATIONS.get(activation or "")
-    spellings = (
-        each._replace(epilogue="+".join(filter(None, (each.epilogue, last)))) for each in request.spellings
-    )
+    spellings = (each._replace(epilogue=joined(each.epilogue, last)) for each in request.spellings)
     matches = matches_of(replace(request, spellings=tuple(spellings), has_batch=False))
     return [each for each in matches if each.gemm.a_layout == "mk"]
 

@@ -65,7 +65,7 @@ def split(text: str) -> list[str]:
     return [step.strip() for step in (*steps, text[start:])]
 
 
-def joined(*texts: str) -> str:
+def joined(*texts: str | None) -> str:
     return "+".join(filter(None, texts))
 
 
@@ -128,7 +128,7 @@ def _spelling(step: str, column: str, x_dtype: str, added_dtype: str) -> str:
         return name if dtype == _default_dtype(name, added_dtype) else f"{name}({dtype})"
     if "(" not in step and step != "x":
         what = "an epilogue step" if column == "epilogue" else f"a step of {column}"
-        known = (*ELEMENTWISE_STEPS, *[RMS_NORM] * (column == "a_prologue"))
+        known = ELEMENTWISE_STEPS + {"a_prologue": (RMS_NORM,), "epilogue": SPLIT_NORM_STEPS}.get(column, ())
         raise InputError(f"{what} must be one of {', '.join(known)}, or a formula, not {step!r}")
     text = notation.written(notation.parse(step, element(x_dtype)))
     return text if "(" in text or text == "x" else f"max({text},{text})"  # a bare number is no step

@@ -93,7 +93,10 @@ def warm(gemms, processes, deadline):
                 racer.race(gemm, None, {OURS: "it needs no warming"}, bursts_only=True, deadline=deadline)
 
     with ThreadPoolExecutor(processes) as pool:
-        list(pool.map(work, range(processes)))
+        try:
+            list(pool.map(work, range(processes)))
+        finally:
+            list(left)  # after Ctrl-C, no thread takes another
 
 
 def raced(keys, db, deadline):

@@ -1,10 +1,10 @@
 """Combines a float32 of each thread, in a fixed order. Every thread gets the result."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from tuner.intrinsics.emit import T, Value, assign, ptx, registers, u32, when
+from tuner.intrinsics.emit import T, Value, assign, ptx, register, registers, u32, when
 from tuner.rules.activations.launch import FLOAT_BYTES
 from tuner.rules.wgmma.layout import WARP_THREADS
 
@@ -17,6 +17,14 @@ class Team(NamedTuple):
     thread: Value
     warps: int
     meet: Callable[[], None]  # synchronises them
+
+
+def sum_of_squares(values: Iterable[Value]) -> Value:
+    """Of a thread's own values, in their order."""
+    total = register("total", 0.0, "float32")
+    for x in values:
+        assign(total, T.call_pure_extern("float32", "__fmaf_rn", x, x, total))
+    return total
 
 
 def over_lanes(values: Sequence[Value], combine: Combine, lanes: int, apart: int = 1) -> Sequence[Value]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from tuner.intrinsics import copies
 from tuner.intrinsics.emit import T, Value, assign, register, registers, u32
 from tuner.rules.activations.launch import VECTOR_BYTES
-from tuner.rules.activations.reductions import Team, over_team
+from tuner.rules.activations.reductions import Team, over_team, sum_of_squares
 from tuner.rules.wgmma.demands import RUN
 from tuner.rules.wgmma.rounding import widened
 from tuner.rules.wgmma.tensors import Tensors, reads_of, tensor_of
@@ -86,7 +86,8 @@ class Prologue:
         if not self._gemm.is_normalised:
             return [self._results(self._root, each, is_dense, {}) for each in fetched]
         (before,) = self._root.mean_square.args
-        after, squares = taken_as_x(self._root, before), [self._squares(before, e, is_dense) for e in fetched]
+        after = taken_as_x(self._root, before)
+        squares = [sum_of_squares(self._unnormalised(before, each, is_dense)) for each in fetched]
         totals = over_team(squares, operator.add, self._team, shared)
         means = [register("mean_square", total * (1 / self._gemm.k), "float32") for total in totals]
         return [
@@ -99,16 +100,13 @@ class Prologue:
         chosen = (T.Select(first + at < self._gemm.k, x, T.float32(0)) for at, x in enumerate(values))
         return [register("inside", each, "float32") for each in chosen]
 
-    def _squares(self, before: Node, fetched: _Fetched, is_dense: bool) -> Value:
-        """Takes the runs as far as the norm, and returns the sum of the thread's squares."""
-        total = register("total", 0.0, "float32")
+    def _unnormalised(self, before: Node, fetched: _Fetched, is_dense: bool) -> Iterator[Value]:
+        """Takes the runs as far as the norm, and yields the thread's elements."""
         for index, first in enumerate(self._firsts):
             if before.op != "x":
                 values = self._values(before, fetched, index, is_dense, {})
                 fetched.runs[index] = self.inside(values, first).__getitem__
-            for x in map(fetched.runs[index], range(RUN)):
-                assign(total, T.call_pure_extern("float32", "__fmaf_rn", x, x, total))
-        return total
+            yield from map(fetched.runs[index], range(RUN))
 
     def _results(self, root: Node, fetched: _Fetched, is_dense: bool, known: dict[Node, Value]) -> Results:
         for index, first in enumerate(self._firsts):

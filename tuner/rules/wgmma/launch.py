@@ -241,10 +241,11 @@ def _guards(layout: Layout, workspace: Workspace) -> Iterator[Guard]:
         rows, pitch = workspace.given["c"].rows, workspace.given["a"].pitch
         yield Guard(rows.at_most(MAX_SIZE), f"at most {MAX_SIZE} rows in the output")
         yield Guard(pitch.at_most(MAX_GATHERED_PITCH), f"a's rows at most {MAX_GATHERED_PITCH} bytes apart")
+    extras = {each.name: each for each in gemm.extras}
     if gemm.starts_norm:
-        yield from _aligned(NEXT_A, matrix_of(gemm.extras[-2]), 2 * byte_width(gemm.dtype))
+        yield from _aligned(NEXT_A, matrix_of(extras[NEXT_A]), 2 * byte_width(gemm.dtype))
     if gemm.finishes_norm:
-        yield from _aligned(A_RMS, matrix_of(gemm.extras[-1]), tma.ALIGNMENT_BYTES)
+        yield from _aligned(A_RMS, matrix_of(extras[A_RMS]), tma.ALIGNMENT_BYTES)
         yield Guard(Call.operand(A_RMS).column_stride.equals(1), f"{A_RMS} to have contiguous rows")
     if gemm.is_gated or gemm.splits_norm or _mapped_extras(layout):
         yield Guard(Call.n.equals(gemm.n) * Call.k.equals(gemm.k), f"N to be {gemm.n} and K to be {gemm.k}")

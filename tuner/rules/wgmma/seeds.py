@@ -186,7 +186,7 @@ class _Seeds:
             if cluster_k > most_slices or (excess and not tile.swap):
                 continue
             is_whole = not excess or (tile.columns <= FEW_ROWS and self._choices["low_latency"][-1])
-            growths = {*[0] * is_whole, *[excess] * bool(self._gemm.experts)}
+            growths = {growth for growth, fits in ((0, is_whole), (excess, self._gemm.experts)) if fits}
             most = max(split for split in self._choices["split_k"] if split * cluster_k <= most_slices)
             for split, growth in itertools.product(sorted({1, most}), sorted(growths)):
                 if split * cluster_k > 1:

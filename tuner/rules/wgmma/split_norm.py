@@ -3,12 +3,12 @@
 import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tuner.intrinsics import copies, wgmma
-from tuner.intrinsics.emit import T, Value, assign, loop, ptx, register, registers, u32, when
+from tuner.intrinsics.emit import T, Value, loop, ptx, register, registers, u32, when
 from tuner.rules.activations.launch import FLOAT_BYTES, VECTOR_BYTES
-from tuner.rules.activations.reductions import over_lanes
+from tuner.rules.activations.reductions import over_lanes, sum_of_squares
 from tuner.rules.wgmma.block import Block
 from tuner.rules.wgmma.fusion import Fusion
 from tuner.rules.wgmma.layout import WARP_THREADS
@@ -54,7 +54,7 @@ class NextA:
         for index, value in enumerate(values):
             row, column = wgmma.accumulator_position(0, index)[:: -1 if swap else 1]
             groups[row, column // RMS_GROUP].append(value)
-        totals = list(map(_sum_of_squares, groups.values()))
+        totals = list(map(sum_of_squares, groups.values()))
         over_lanes(totals, operator.add, *((WARP_THREADS // QUAD, QUAD) if swap else (QUAD,)))
         first = corner.moved(*wgmma.accumulator_position(lane, 0), swap)
         is_first = lane < QUAD if swap else lane % QUAD < 1
@@ -87,7 +87,7 @@ class MeanSquares(RowHolder):
         with loop("rows_at_once", T.truncdiv(rows + height - 1, height)) as turn:
             places = [register("place", turn * height + down + thread // _ROW_LANES) for down in downs]
             fetched = [self._roots(work.top + place, place < rows, columns) for place in places]
-            totals = over_lanes(list(map(_sum_of_squares, fetched)), operator.add, _ROW_LANES)
+            totals = over_lanes(list(map(sum_of_squares, fetched)), operator.add, _ROW_LANES)
             for place, total in zip(places, totals, strict=True):
                 mean = register("mean_square", total * (RMS_GROUP / layout.gemm.k), "float32")
                 with when(T.And(thread % _ROW_LANES < 1, place < rows)):
@@ -119,10 +119,3 @@ def _warps_corner(block: Block, tile: Place, own: Part, row_block: int) -> Place
     """Where the warp's first accumulator of a block of rows belongs."""
     down = own.row + row_block * wgmma.ROWS + (block.warp & 3) * wgmma.WARP_ROWS
     return tile.moved(down, own.column, own.swap)
-
-
-def _sum_of_squares(values: Iterable[Value]) -> Value:
-    total = register("total", 0.0, "float32")
-    for x in values:
-        assign(total, T.call_pure_extern("float32", "__fmaf_rn", x, x, total))
-    return total

@@ -22,7 +22,7 @@ from tuner.integrations.torch.workloads import allows_tf32
 from tuner.runtime.torch_tensors import dtype_name
 from tuner.workload import Gemm, untunable
 from tuner.workload.operand import part_name
-from tuner.workload.steps import TENSOR_STEPS
+from tuner.workload.steps import TENSOR_STEPS, joined
 from tuner.workload.support import MAX_PARTS
 
 
@@ -275,7 +275,7 @@ def _spelling(steps: Sequence[Step], prefix: str) -> tuple[str, dict[str, Read]]
             names = [f"{prefix}t{next(numbers)}" for _ in step.reads]
         texts.append(step.text.format(*names))
         reads.update(zip(names, step.reads, strict=True))
-    return "+".join(filter(None, texts)), reads
+    return joined(*texts), reads
 
 
 @functools.lru_cache(maxsize=1024)

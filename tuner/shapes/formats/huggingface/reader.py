@@ -37,6 +37,7 @@ from tuner.shapes.rows import (
 )
 from tuner.workload import Gemm
 from tuner.workload.dtypes import canonical_dtype
+from tuner.workload.steps import joined
 
 Config = Mapping[str, Any]
 
@@ -234,7 +235,7 @@ class _Listing:
             )
             yield from (values | steps for steps in calls)
         else:
-            epilogue = "+".join(filter(None, (layer.types.get("epilogue"), "bias" * layer.has_bias)))
+            epilogue = joined(layer.types.get("epilogue"), "bias" * layer.has_bias)
             yield values | dict(layer.types) | ({"epilogue": epilogue} if epilogue else {})
 
     def _leave_out(self, name: str, weights: int, cause: str, line: int | None = None) -> None:

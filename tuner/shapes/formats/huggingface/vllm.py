@@ -80,7 +80,7 @@ def workloads(
     if gpus == 1 and _splits_norms(layer, scheme, class_name, dtype):
         calls.append(("", FINISH_NORM, *bias, *last) if prologue else ("", *bias, *last, START_NORM))
     for first, *steps in dict.fromkeys(calls):
-        epilogue = joined(layer.types.get("epilogue", ""), *steps)
+        epilogue = joined(layer.types.get("epilogue"), *steps)
         yield {**layer.types, "a_prologue": first, "epilogue": epilogue, "constant_b": True}
 
 
