@@ -98,30 +98,33 @@ def _on_floats(op: str, args: list[Any], fast_math: bool) -> Value:
         case "sigmoid":
             return _sigmoid(args[0], fast_math)
         case "exp" if fast_math:
-            return _instruction("ex2.approx.ftz.f32", FLOAT, _call("mul", args[0], float_constant(_LOG2_E)))
+            return _instruction(
+                "ex2.approx.ftz.f32", FLOAT, float_op("mul", args[0], float_constant(_LOG2_E))
+            )
         case "tanh" if fast_math:
             return _instruction("tanh.approx.f32", FLOAT, *args)
         case "div" if fast_math:
             return _instruction("div.full.f32", FLOAT, *args)
-    return _call(op, *args)
+    return float_op(op, *args)
 
 
 def _sigmoid(x: Value, fast_math: bool) -> Value:
     if fast_math:
         half = float_constant(0.5)
-        return _call("fma", _instruction("tanh.approx.f32", FLOAT, _call("mul", x, half)), half, half)
-    power = _instruction("ex2.approx.ftz.f32", FLOAT, _call("mul", x, float_constant(-_LOG2_E)))
-    return _instruction("rcp.approx.ftz.f32", FLOAT, _call("add", power, float_constant(1.0)))
+        return float_op("fma", _instruction("tanh.approx.f32", FLOAT, float_op("mul", x, half)), half, half)
+    power = _instruction("ex2.approx.ftz.f32", FLOAT, float_op("mul", x, float_constant(-_LOG2_E)))
+    return _instruction("rcp.approx.ftz.f32", FLOAT, float_op("add", power, float_constant(1.0)))
 
 
 def _through_half(dtype: str, x: Value) -> Value:
     back = "cvt.f32.f16 %0, h;" if dtype == "float16" else "mov.b32 %0, {0, h};"
     text = f"{{ .reg .b16 h; cvt.rn.{PTX_TYPES[dtype]}.f32 h, %1; {back} }}"
     # Adding −0 changes nothing, but ptxas serialises wgmma where an accumulator is converted directly.
-    return pure(text, "=f f", _call("add", x, float_constant(-0.0)), returns=FLOAT)
+    return pure(text, "=f f", float_op("add", x, float_constant(-0.0)), returns=FLOAT)
 
 
-def _call(op: str, *args: Value) -> Value:
+def float_op(op: str, *args: Value) -> Value:
+    """One float32 operation, which is rounded by itself."""
     return tirx.call_pure_extern(FLOAT, _LIBRARY[op], *args)
 
 

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from tuner.runtime.schemes import FLOAT8, Scheme
 from tuner.workload import Gemm, packing, steps
-from tuner.workload.steps import joined
 
 # The steps of each activation that a call can name.
 ACTIVATIONS = {**{name: name for name in steps.ACTIVATIONS}, "relu2": "relu+mul(x,x)"}
@@ -34,7 +33,7 @@ class ExpertLayer(NamedTuple):
             chain=self.hidden,
             experts=self.experts,
             top_k=self.top_k,
-            epilogue=joined(*epilogue),
+            epilogue=steps.joined(*epilogue),
             interleaved_gate=self.interleaved_gate,
             constant_b=constant_b,
         )

@@ -7,7 +7,6 @@ from tuner.workload import steps
 from tuner.workload.dtypes import HALVES, SPELLINGS
 from tuner.workload.packing import QUANTISED_DTYPES
 from tuner.workload.scaling import QUANTISED_A_DTYPE
-from tuner.workload.steps import joined
 
 USUAL_GATE = "swiglu"
 USUAL_ACTIVATIONS = (("dtype", "bfloat16"),)  # of quantised weights, for `Row.likely`
@@ -30,7 +29,7 @@ def with_weights(values: dict[str, Any], spelling: str) -> dict[str, Any]:
         return values | {"b_dtype": spelling}
     if dtype == QUANTISED_A_DTYPE:
         is_scaled = values.get("block_scales") or "col_scale" in values["epilogue"]
-        epilogue = joined("col_scale" * (not is_scaled), values["epilogue"])
+        epilogue = steps.joined("col_scale" * (not is_scaled), values["epilogue"])
         return values | _FLOAT8 | {"b_dtype": spelling, "epilogue": epilogue}
     if dtype in HALVES:
         return {"dtype": spelling} | values | {"b_dtype": spelling}

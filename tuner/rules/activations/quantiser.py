@@ -9,7 +9,7 @@ import functools
 import math
 from collections.abc import Sequence
 
-from tuner.intrinsics.elementwise import float_constant
+from tuner.intrinsics.elementwise import float_constant, float_op
 from tuner.intrinsics.emit import T, Value, assign, register, u32
 from tuner.intrinsics.inline import pure
 from tuner.intrinsics.types import PTX_TYPES
@@ -61,9 +61,9 @@ def _halves(words: Sequence[Value], dtype: str) -> list[Value]:
 
 def _quotient(dividend: Value, divisor: Value, reciprocal: Value) -> Value:
     """The excess is taken away, since adding a remainder would turn −0 into 0."""
-    estimate = register("estimate", _call("__fmul_rn", dividend, reciprocal), FLOAT)
-    excess = _call("__fmaf_rn", estimate, divisor, dividend * T.float32(-1))
-    return _call("__fmaf_rn", excess, reciprocal * T.float32(-1), estimate)
+    estimate = register("estimate", float_op("mul", dividend, reciprocal), FLOAT)
+    excess = float_op("fma", estimate, divisor, dividend * T.float32(-1))
+    return float_op("fma", excess, reciprocal * T.float32(-1), estimate)
 
 
 def _call(function: str, *operands: Value) -> Value:

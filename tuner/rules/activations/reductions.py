@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
+from tuner.intrinsics.elementwise import float_op
 from tuner.intrinsics.emit import T, Value, assign, ptx, register, registers, u32, when
 from tuner.rules.activations.launch import FLOAT_BYTES
 from tuner.rules.wgmma.layout import WARP_THREADS
@@ -23,7 +24,7 @@ def sum_of_squares(values: Iterable[Value]) -> Value:
     """Of a thread's own values, in their order."""
     total = register("total", 0.0, "float32")
     for x in values:
-        assign(total, T.call_pure_extern("float32", "__fmaf_rn", x, x, total))
+        assign(total, float_op("fma", x, x, total))
     return total
 
 

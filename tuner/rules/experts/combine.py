@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from tuner.intrinsics import copies, hopper
+from tuner.intrinsics.elementwise import float_op
 from tuner.intrinsics.emit import T, Value, assign, register, registers, u32
 from tuner.rules.experts.launch import WORD_BYTES, combining_threads, pieces_of, run_of
 from tuner.rules.wgmma.parameters import Parameters
@@ -39,7 +40,7 @@ def emit_combine(gemm: Gemm, values: Parameters, can_wait: bool, is_sorted: bool
             factor = register("weight", weight, FLOAT)
             for at, total in enumerate(sums):
                 value = widened(words[at // 2], gemm.dtype, at % 2)
-                assign(total, T.call_pure_extern(FLOAT, "__fmaf_rn", value, factor, total))
+                assign(total, float_op("fma", value, factor, total))
     with T.If(column < gemm.out_n), T.Then():
         _store(values.c + token * values.c_pitch + column * byte_width(gemm.out_dtype), sums, gemm.out_dtype)
 

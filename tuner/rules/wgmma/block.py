@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from tvm.tirx.script import builder as T
 
-from tuner.intrinsics import hopper, tma
+from tuner.intrinsics import hopper, tma, wgmma
 from tuner.intrinsics.emit import Value, assign, register, u32, when
 from tuner.rules.wgmma.layout import BARRIER_PAIR_BYTES, WARP_THREADS, Layout
 from tuner.rules.wgmma.parameters import Parameters
@@ -38,6 +38,11 @@ class Block:
         """Encloses what only a block with sums to store does."""
         d = self.layout.decisions
         return when(self.rank < d.receivers) if d.receivers < d.cluster_k else nullcontext()
+
+    @property
+    def warp_row(self) -> Value:
+        """The warp's first row among those of one wgmma."""
+        return (self.warp & 3) * wgmma.WARP_ROWS
 
     @property
     def sums_barrier(self) -> Value:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tvm.tirx.script import builder as T
 
 from tuner.intrinsics import copies, hopper, wgmma
+from tuner.intrinsics.elementwise import float_op
 from tuner.intrinsics.emit import Value, loop, register, registers, u32, when
 from tuner.plan import ceil_div
 from tuner.rules.wgmma.block import Block, PipelineState
@@ -180,7 +181,7 @@ class Scales:
 
         @functools.cache
         def product(low: int, first: int) -> Value:
-            both = T.call_pure_extern("float32", "__fmul_rn", of_rows[low], of_columns[first])
+            both = float_op("mul", of_rows[low], of_columns[first])
             return register("factor", both, "float32")
 
         positions = (wgmma.accumulator_position(0, at) for at in range(self._layout.promoted_columns // 2))
@@ -189,7 +190,7 @@ class Scales:
     def _of_rows(self, depth: int, strip: Strip, row_block: int) -> list[Value]:
         """The scales of a thread's two rows, or the one that its warp's rows share."""
         block, layout = self._pipeline.block, self._layout
-        row = self._share * layout.consumer_rows + row_block * wgmma.ROWS + (block.warp & 3) * wgmma.WARP_ROWS
+        row = self._share * layout.consumer_rows + row_block * wgmma.ROWS + block.warp_row
         if layout.decisions.rows < wgmma.ROWS:  # the warps that store nothing stay within the table too
             row = T.min(row, layout.decisions.rows - wgmma.WARP_ROWS)
         rows = [row] if strip.span >= wgmma.WARP_ROWS else [row + block.lane // 4 + low for low in (0, 8)]

@@ -28,7 +28,7 @@ class Fragments(ABC):
 
     def __init__(self, block: Block, work: Work, first_row: Value) -> None:
         self.block, self.layout, self.work, self.tile = block, block.layout, work, block.layout.left
-        self.warp_row = first_row + (block.warp & 3) * wgmma.WARP_ROWS
+        self.warp_row = first_row + block.warp_row
 
     @abstractmethod
     def load(self, stage: Value, step: Value, half: int, row: int, ks: range) -> Callable[[], list[Fragment]]:

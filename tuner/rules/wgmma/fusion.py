@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tuner.intrinsics import hopper, wgmma
+from tuner.intrinsics import hopper
 from tuner.intrinsics.emit import T, Value, register
 from tuner.rules.wgmma.block import Block
 from tuner.rules.wgmma.readers import QUAD, reader_of, shuffled
@@ -29,7 +29,7 @@ class Fusion:
         leaves = reads_of(self._root)
         if leaves:  # Stores need no wait, since each follows a load of A that has waited.
             hopper.await_predecessor()
-        corner = corner.moved((block.warp & 3) * wgmma.WARP_ROWS, 0, block.layout.decisions.swap)
+        corner = corner.moved(block.warp_row, 0, block.layout.decisions.swap)
         self._readers: dict[Node, Source] = {leaf: reader_of(block, leaf, corner).values for leaf in leaves}
         if means:
             self._readers[self._root.mean_square] = means

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from tuner.intrinsics import hopper, wgmma
+from tuner.intrinsics.elementwise import float_op
 from tuner.intrinsics.emit import T, Value, assign, loop, ptx, register, registers, u32, when
 from tuner.rules.wgmma import block_scales
 from tuner.rules.wgmma.block import PipelineState
@@ -281,7 +282,7 @@ class _Promoted(_FromShared):
     def _promote(self, part: _ShortSum, factors: list[Value]) -> None:
         totals = self.accumulators[part.place.joins][part.place.column // 2 :][: len(part.sums)]
         for total, term, factor in itertools.zip_longest(totals, part.sums, factors):
-            assign(total, total + term if factor is None else _fma(term, factor, total))
+            assign(total, total + term if factor is None else float_op("fma", term, factor, total))
         hopper.pin(self.layout.instruction, totals)
 
     def release(self, barrier: Value) -> None:
@@ -325,10 +326,6 @@ class _PromotedAhead(_Promoted):
         with when(there_is_one):
             self.pipeline.wait(self.pipeline.full)
             self._scales.read()
-
-
-def _fma(a: Value, b: Value, c: Value) -> Value:
-    return T.call_pure_extern("float32", "__fmaf_rn", a, b, c)
 
 
 class _Descriptors:

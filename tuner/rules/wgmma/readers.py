@@ -122,7 +122,7 @@ class _Matrix(Reader):
         rows, columns = (layout.consumer_rows, layout.store_columns)[:: -1 if swap else 1]
         line = tma.LINE_BYTES // self._size
         lines = ceil_div(columns, line)
-        corner = self.corner.moved(-(block.warp & 3) * wgmma.WARP_ROWS, 0, swap)
+        corner = self.corner.moved(-block.warp_row, 0, swap)
         with loop("lines", ceil_div(rows * lines, wgmma.WARPGROUP_THREADS)) as turn:
             index = turn * wgmma.WARPGROUP_THREADS + block.thread % wgmma.WARPGROUP_THREADS
             place = corner.moved(index // lines, index % lines * line)

@@ -117,5 +117,5 @@ class MeanSquares(RowHolder):
 
 def _warps_corner(block: Block, tile: Place, own: Part, row_block: int) -> Place:
     """Where the warp's first accumulator of a block of rows belongs."""
-    down = own.row + row_block * wgmma.ROWS + (block.warp & 3) * wgmma.WARP_ROWS
+    down = own.row + row_block * wgmma.ROWS + block.warp_row
     return tile.moved(down, own.column, own.swap)

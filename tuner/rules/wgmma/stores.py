@@ -65,7 +65,7 @@ class FromRegisters(Writer):
         swap = block.layout.decisions.swap
         turn = -1 if swap else 1
         row, column = wgmma.accumulator_position(block.lane, 0)
-        row, column = (row + (block.warp & 3) * wgmma.WARP_ROWS, column)[::turn]
+        row, column = (row + block.warp_row, column)[::turn]
         first = register("first", matrix.at(top + row, left + column, size), "int64")
         rows_left = register("rows", corner.end(matrix.rows) - top - row)
         columns_left = register("columns", matrix.columns - left - column)
@@ -241,7 +241,7 @@ class _Rows(_Staged):
         block, size = self._block, self._layout.store_bytes
         matrix = block.matrices["c"].of(corner.batch)
         top, left, *_ = corner
-        top, buffer = top + (block.warp & 3) * wgmma.WARP_ROWS, self._buffer(0)
+        top, buffer = top + block.warp_row, self._buffer(0)
         pitch = self._layout.buffer_bytes // wgmma.WARP_ROWS
         for first, count, words in self.pieces(accumulators):
             self._meet()
